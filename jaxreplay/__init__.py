@@ -1,0 +1,27 @@
+"""Experience replay for reinforcement learning in JAX."""
+
+from jaxreplay._buffer import Buffer
+from jaxreplay._hindsight import Hindsight, sparse_reward
+from jaxreplay._samplers.goal_ranking import GoalRanking
+from jaxreplay._samplers.prioritized import Prioritized
+from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._storage.compact import Compact
+from jaxreplay._types import Batch, NStepTransition, Transition
+from jaxreplay._views.nstep import NStep
+from jaxreplay._views.sequence import Sequence, sequence_priority
+
+__all__ = [
+    "Batch",
+    "Buffer",
+    "Compact",
+    "GoalRanking",
+    "Hindsight",
+    "NStep",
+    "NStepTransition",
+    "Prioritized",
+    "Sequence",
+    "Transition",
+    "Uniform",
+    "sequence_priority",
+    "sparse_reward",
+]

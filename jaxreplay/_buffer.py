@@ -1,0 +1,387 @@
+"""The buffer: wires the parts together, and holds no algorithm of its own."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxreplay import _checks
+from jaxreplay._arrays import NOWHERE, after, count, expand
+from jaxreplay._config import check_part, check_range, settle_whole, traced, whole
+from jaxreplay._counter import Counter
+from jaxreplay._hindsight import Hindsight
+from jaxreplay._noise import Noise
+from jaxreplay._ring import Ring
+from jaxreplay._samplers.base import Peers, Sampler, magnitude, nonzero
+from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._spec import Spec, check_episodic
+from jaxreplay._storage.base import Storage
+from jaxreplay._storage.dense import Dense
+from jaxreplay._types import Array, Batch, Index, PyTree, Scalar, Stats, Transition
+from jaxreplay._views.base import View, Window
+
+_ALONE = Peers()
+
+
+class State(NamedTuple):
+    """A buffer's state: an immutable pytree of arrays. Its fields are private."""
+
+    spec: Spec
+    ring: Ring
+    storage: Any
+    sampler: Any
+    nonfinite: Counter
+    stale: Counter
+
+
+@traced("sampler", "hindsight", "view", "storage")
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """A replay buffer's settings. Every method is pure and jit-compiled.
+
+    ```python
+    buffer = jxr.Buffer(1000, sampler=jxr.Prioritized())
+    state = buffer.add(buffer.init({"x": 0.0}), {"x": 1.5})
+    batch = buffer.sample(state, jax.random.key(0), 32)
+    state = buffer.update_priorities(state, batch.index, batch.data["x"])
+    ```
+
+    Attributes:
+        capacity: Steps, over all environments. Each has its own ring of
+            `ceil(capacity / num_envs)`.
+        num_envs: The length of the inputs' environment axis; `None` if they have none.
+        sampler: Which step is drawn: `Uniform`, `Prioritized` or `GoalRanking`.
+        hindsight: Which goal it is given: `None` or a `Hindsight`.
+        view: What is read around it: `None` (the step as stored), `NStep` or `Sequence`.
+        storage: How steps are kept: `None` (dense) or `Compact`.
+        delay: How many of each environment's newest steps are withheld from sampling.
+    """
+
+    capacity: int
+    num_envs: int | None = None
+    _: dataclasses.KW_ONLY
+    sampler: Sampler = Uniform()  # noqa: RUF009 (frozen)
+    hindsight: Hindsight | None = None
+    view: View | None = None
+    storage: Storage | None = None
+    delay: int = 0
+
+    def __post_init__(self) -> None:
+        settle_whole(self, capacity=1, delay=0)
+        if self.num_envs is not None:
+            settle_whole(self, num_envs=1)
+        if self.sampler is None:
+            object.__setattr__(self, "sampler", Uniform())
+        check_part("sampler", self.sampler, Sampler, "a Uniform, Prioritized or GoalRanking")
+        check_part("hindsight", self.hindsight, Hindsight, "a Hindsight or None")
+        check_part("view", self.view, View, "an NStep, a Sequence or None")
+        check_part("storage", self.storage, Storage, "a Compact or None")
+        if self._envs * self._length > 2**30:
+            raise ValueError(f"capacity must be at most 2**30, got {self.capacity}.")
+        if self.delay >= self._length:
+            raise ValueError(
+                f"delay={self.delay} would withhold all {self._length} steps of each "
+                "environment's ring. Lower it, or raise the capacity."
+            )
+        if self.view is not None:
+            self.view.reach(self._length)
+        if self.sampler.picks_goals and getattr(self.hindsight, "strategy", None) != "future":
+            raise ValueError(
+                "GoalRanking draws a step together with a later goal, so it needs "
+                f'hindsight=Hindsight(..., strategy="future"); got hindsight={self.hindsight}.'
+            )
+        if self.hindsight is not None and self.view is not None and self.view.crosses_episodes:
+            raise ValueError(
+                "Hindsight cannot relabel a Sequence with cross_episodes=True, because a goal "
+                "belongs to one episode. Drop one of the two."
+            )
+
+    def init(self, example: PyTree) -> State:
+        """Return an empty state for steps like `example`: one step, with no leading axes."""
+        return self._init(example)
+
+    def add(
+        self,
+        state: State,
+        step: PyTree,
+        where: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+    ) -> State:
+        """Add one step per environment.
+
+        Args:
+            state: Stays valid. To write in place, call this inside a `jit` that donates it.
+            step: Leaves `[num_envs, ...]`.
+            where: `[num_envs]`; steps where it is false are skipped.
+            priority: `[num_envs]`, for actors that compute their own. A non-finite one is
+                counted and replaced by the largest accepted so far.
+        """
+        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
+        return self._add(state, step, where, priority, False)
+
+    def extend(
+        self,
+        state: State,
+        steps: PyTree,
+        where: ArrayLike | None = None,
+        *,
+        priority: ArrayLike | None = None,
+    ) -> State:
+        """Like repeated `add`, but vectorised. Every argument starts with a time axis."""
+        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
+        return self._add(state, steps, where, priority, True)
+
+    def sample(
+        self, state: State, key: Array, batch_size: int, beta: Scalar | None = None
+    ) -> Batch:
+        """Draw a batch. From an empty buffer it has finite data, a false mask and zero weights.
+
+        Args:
+            state: The state to read.
+            key: A JAX random key.
+            batch_size: A Python int.
+            beta: Overrides the sampler's `beta`, so that it can follow a schedule.
+        """
+        batch_size = check_sample(key, batch_size, beta)
+        return self._sample(state, key, batch_size, beta)
+
+    def update_priorities(self, state: State, index: PyTree, priority: ArrayLike) -> State:
+        """Give drawn steps the magnitudes of `priority`, which is `[batch]` or `[batch, 1]`.
+
+        Among duplicates the largest wins. Non-finite values, and updates for steps that were
+        overwritten since the draw, are dropped and counted in `stats`.
+        """
+        return self._update(state, index, _checks.unlisted(priority))
+
+    @jax.jit
+    def end_episodes(self, state: State, where: ArrayLike | None = None) -> State:
+        """Mark open episodes as truncated. Call it after resetting environments yourself."""
+        self._check(state)
+        check_episodic(state.spec.step, "end_episodes")
+        ring = state.ring
+        slot = ring.slot(ring.envs, jnp.int32(0))
+        newest = jax.vmap(functools.partial(self._read, state))(slot)
+        chosen = _checks.mask(_checks.unlisted(where), self._axes).reshape(-1)
+        ended = chosen & (ring.size > 0) & ~(newest.terminated | newest.truncated)
+        ring = ring.end_episodes(ended)
+        return state._replace(
+            ring=ring,
+            storage=self._storage.truncate(state.storage, jnp.where(ended, slot, NOWHERE)),
+            sampler=self.sampler.end_episodes(state.sampler, ring, ended),
+        )
+
+    @jax.jit
+    def size(self, state: State) -> Array:
+        """How many steps are held."""
+        self._check(state)
+        return jnp.sum(state.ring.size, dtype=jnp.int32)
+
+    @jax.jit
+    def can_sample(self, state: State, min_size: ArrayLike = 1) -> Array:
+        """Whether at least `min_size` steps can be drawn."""
+        return self._can_sample(state, min_size, _ALONE)
+
+    @jax.jit
+    def contents(self, state: State) -> tuple[PyTree, Array]:
+        """All that is held, as `(steps, mask)`: `[time, num_envs, ...]`, oldest first.
+
+        Each environment's steps start at time 0; what follows them is masked and zero.
+        """
+        self._check(state)
+        slots = state.ring.oldest(self._length)
+        if self.num_envs is None:
+            slots = slots[:, 0]
+        read = functools.partial(self._storage.read, state.storage, state.ring)
+        for _ in range(slots.ndim):
+            read = jax.vmap(read)
+        held = slots >= 0
+        steps = jax.tree.map(
+            lambda x: jnp.where(expand(held, x), x, jnp.zeros_like(x)), read(slots)
+        )
+        return state.spec.unpack(steps), held
+
+    @jax.jit
+    def stats(self, state: State) -> Stats:
+        """Figures for logging. It reads every reward and priority, so do not call it each step."""
+        return self._stats(state, _ALONE)
+
+    @property
+    def _envs(self) -> int:
+        return self.num_envs or 1
+
+    @property
+    def _length(self) -> int:
+        return -(-self.capacity // self._envs)
+
+    @property
+    def _axes(self) -> dict[str, int]:
+        return {} if self.num_envs is None else {"num_envs": self.num_envs}
+
+    @property
+    def _storage(self) -> Storage:
+        return self.storage or Dense()
+
+    @property
+    def _episodic_parts(self) -> list[str]:
+        parts = self.sampler, self.hindsight, self.view
+        return [type(part).__name__ for part in parts if part and part.needs_episodes]
+
+    def _check(self, state: State) -> None:
+        _checks.instance("state", state, State, "what init or add returned")
+        ring = state.ring
+        if ring.head.ndim > 1:
+            raise ValueError("This state is a stack of states. Call the method under jax.vmap.")
+        if (len(ring.head), ring.length, ring.delay) != (self._envs, self._length, self.delay):
+            raise ValueError(
+                f"This state has {len(ring.head)} rings of {ring.length} steps and "
+                f"delay={ring.delay}, so it belongs to another Buffer. Use the one that made it."
+            )
+
+    def _read(self, state: State, slot: Array) -> PyTree:
+        return state.spec.unpack(self._storage.read(state.storage, state.ring, slot))
+
+    @jax.jit
+    def _init(self, example: PyTree) -> State:
+        spec = Spec.of(example)
+        for part in self._episodic_parts + (["Compact"] if self._storage.needs_episodes else []):
+            check_episodic(spec.step, part)
+        if self.hindsight is not None:
+            self.hindsight.check(spec.unpack(spec.zeros()))
+        ring = Ring.empty(self._envs, self._length, self.delay, bool(self._episodic_parts))
+        storage, sampler = self._storage.init(spec.zeros(), ring), self.sampler.init(ring)
+        return State(spec, ring, storage, sampler, Counter.zeros(), Counter.zeros())
+
+    @functools.partial(jax.jit, static_argnums=(5, 6))
+    def _add(
+        self,
+        state: State,
+        steps: PyTree,
+        where: Array | None,
+        priority: Array | None,
+        has_time: bool,
+        peers: Peers = _ALONE,
+    ) -> State:
+        self._check(state)
+        time = _checks.time_axis(steps) if has_time else 1
+        axes = ({"time": time} if has_time else {}) | self._axes
+        steps, where = state.spec.pack(steps, axes), _checks.mask(where, axes)
+        if priority is not None:
+            priority = magnitude(_checks.per_step("priority", priority, axes))
+        if not time:
+            return state
+        steps, where, priority = jax.tree.map(
+            lambda x: x.reshape(time, self._envs, *x.shape[len(axes) :]), (steps, where, priority)
+        )
+
+        ends = steps.terminated | steps.truncated if self._episodic_parts else None
+        ring, write = state.ring.advance(where, ends, (steps, priority))
+        storage = self._storage.write(state.storage, steps, write)
+        evicted = self._storage.evicted(storage, ring, time)
+        if evicted is not None:
+            ring = ring.without(evicted)
+        sampler = self.sampler.add(state.sampler, ring, write, evicted, priority, peers)
+        if priority is not None and self.sampler.prioritized:
+            state = state._replace(
+                nonfinite=state.nonfinite.plus(count(where & jnp.isnan(priority)))
+            )
+        return state._replace(ring=ring, storage=storage, sampler=sampler)
+
+    @functools.partial(jax.jit, static_argnums=(3, 5))
+    def _sample(
+        self, state: State, key: Array, batch_size: int, beta: Scalar | None, peers: Peers = _ALONE
+    ) -> Batch:
+        self._check(state)
+        noise = Noise.of(key, batch_size)
+        draw = self.sampler.draw(state.sampler, state.ring, noise, beta, peers)
+        slot = jnp.where(draw.mask, draw.slot, 0)
+        data, mask, relabeled = jax.vmap(
+            lambda row, *rest: self._row(state, noise._replace(row=row), *rest)
+        )(noise.row, slot, draw.mask, draw.goal)
+
+        probability = jnp.where(draw.mask, draw.probability / peers.count, 0)
+        weight = jnp.where(draw.mask, draw.weight, 0)
+        index = Index(
+            slot=after(jnp.where(draw.mask, slot, NOWHERE), probability, weight),
+            serial=state.ring.serial(slot),
+            goal=None if draw.goal is None else jnp.where(relabeled, draw.goal, NOWHERE),
+        )
+        return Batch(data, index, probability, weight, mask, relabeled)
+
+    def _row(
+        self, state: State, noise: Noise, slot: Array, real: Array, goal: Array | None
+    ) -> tuple[PyTree, Array, Any]:
+        """One row of a batch: its data, its mask and whether it was relabelled."""
+        ring, relabeled = state.ring, None
+        window = Window(
+            read=lambda offset: self._read(state, ring.shift(slot, offset)),
+            extent=lambda offset: ring.extent(ring.shift(slot, offset)),
+            held=(ring.older(slot), ring.age(slot)),
+        )
+        if self.hindsight is not None:
+            relabeled = real & (noise.uniform() < jnp.float32(self.hindsight.probability))
+            if goal is None:
+                source = self.hindsight.goal_slot(ring, slot, noise)
+            else:
+                source = ring.shift(slot, goal)
+            reach = (0, 0) if self.view is None else self.view.reach(ring.length)
+            window = self.hindsight.apply(window, self._read(state, source), relabeled, reach)
+        if self.view is None:
+            return window.read(jnp.int32(0)), real, relabeled
+        data, mask = self.view.fold(window, noise, ring.length)
+        return data, mask & real, relabeled
+
+    @functools.partial(jax.jit, static_argnums=4)
+    def _update(self, state: State, index: Index, priority: Array, peers: Peers = _ALONE) -> State:
+        self._check(state)
+        _checks.instance("index", index, Index, "batch.index, or a slice of it")
+        priority = magnitude(_checks.priorities(priority, index.slot.shape))
+        if not self.sampler.prioritized or not priority.size:
+            return state
+        index = jax.tree.map(jnp.ravel, index)
+        real, finite = index.slot >= 0, ~jnp.isnan(priority)
+        held = self.sampler.holds(state.sampler, state.ring, index)
+        index = index._replace(slot=jnp.where(finite & held, index.slot, NOWHERE))
+        priority = jnp.where(finite & held, priority, 0)
+        return state._replace(
+            sampler=self.sampler.update(state.sampler, state.ring, index, priority, peers),
+            nonfinite=state.nonfinite.plus(count(real & ~finite)),
+            stale=state.stale.plus(count(real & finite & ~held)),
+        )
+
+    def _can_sample(self, state: State, min_size: ArrayLike, peers: Peers) -> Array:
+        self._check(state)
+        drawable = jnp.sum(self.sampler.drawable(state.sampler, state.ring), dtype=jnp.int32)
+        return peers.sum(drawable) >= jnp.ceil(min_size).astype(jnp.int32)
+
+    def _stats(self, state: State, peers: Peers) -> Stats:
+        ring, size = state.ring, peers.sum(self.size(state))
+        mean_reward = None
+        if isinstance(state.spec.step, Transition) and state.spec.step.reward is not None:
+            rewards = jax.vmap(lambda slot: self._read(state, slot).reward)(ring.slots)
+            rewards = [x.reshape(len(x), -1).astype(float) for x in jax.tree.leaves(rewards)]
+            total = jnp.concatenate(rewards, 1).mean(1).sum(where=ring.older(ring.slots) >= 0)
+            mean_reward = peers.sum(total) / nonzero(size).astype(float)
+        masses = self.sampler.masses(state.sampler, ring)
+        masses /= nonzero(peers.max(masses.max()))  # or their squares could overflow
+        return Stats(
+            size=size,
+            is_full=size == ring.num_slots * peers.count,
+            steps_added=peers.sum(ring.clock.total()),
+            mean_reward=mean_reward,
+            max_priority=peers.max(self.sampler.max_priority(state.sampler)),
+            effective_sample_size=peers.sum(masses.sum()) ** 2
+            / nonzero(peers.sum(masses @ masses)),
+            nonfinite_updates=peers.sum(state.nonfinite.total()),
+            stale_updates=peers.sum(state.stale.total()),
+        )
+
+
+def check_sample(key: Array, batch_size: int, beta: Scalar | None) -> int:
+    _checks.key(key)
+    if beta is not None:
+        check_range("beta", beta, 1)
+    return whole("batch_size", batch_size, 1)

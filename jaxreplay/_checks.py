@@ -1,0 +1,61 @@
+"""Checks on the arguments of a buffer's methods, other than steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._types import Array, PyTree
+
+
+def unlisted(value: Any) -> Any:
+    """Turn a list into one array; `jit` would take it for a pytree of scalars."""
+    return jnp.asarray(value) if isinstance(value, list | tuple) else value
+
+
+def time_axis(steps: PyTree) -> int:
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(steps)]
+    return next((shape[0] for shape in shapes if shape), 1)
+
+
+def per_step(name: str, value: Array, axes: dict[str, int]) -> Array:
+    """Check that `value` is shaped like the leading `axes`."""
+    if value.shape != tuple(axes.values()):
+        layout = f"[{', '.join(axes)}]" if axes else "a scalar"
+        raise ValueError(
+            f"{name} needs one value per step: {layout}, that is shape {tuple(axes.values())}; "
+            f"got {value.shape}."
+        )
+    return value
+
+
+def mask(where: Array | None, axes: dict[str, int]) -> Array:
+    if where is None:
+        return jnp.ones(tuple(axes.values()), bool)
+    return per_step("where", where, axes).astype(bool)
+
+
+def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
+    if priority.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"update_priorities needs one priority per row of the index: shape {shape} or "
+            f"{(*shape, 1)}; got {priority.shape}. Reduce errors to one per row, for sequences "
+            "with jaxreplay.sequence_priority."
+        )
+    return priority.reshape(-1)
+
+
+def key(value: Any) -> None:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
+    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if typed else dtype == np.uint32 and np.ndim(value) == 1):
+        got = type(value).__name__ if dtype is None else f"{dtype}{list(np.shape(value))}"
+        raise TypeError(
+            f"sample(state, key, batch_size) needs one key from jax.random.key, got {got}."
+        )
+
+
+def instance(name: str, value: Any, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {source}, got a {type(value).__name__}.")

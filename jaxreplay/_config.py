@@ -1,0 +1,85 @@
+"""Settings: how they are checked, and how they pass through `jit`."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def traced(*names: str) -> Callable[[type[T]], type[T]]:
+    """Make a frozen dataclass a pytree in which the named fields may hold tracers."""
+
+    def register(cls: Any) -> Any:
+        static = tuple(f.name for f in dataclasses.fields(cls) if f.name not in names)
+
+        def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(self, n) for n in names], tuple(getattr(self, n) for n in static)
+
+        def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
+            # Skips the checks in `__init__`: JAX also rebuilds pytrees around placeholders.
+            self = object.__new__(cls)
+            vars(self).update(zip(names + static, (*children, *fixed), strict=True))
+            return self
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+        return cls
+
+    return register
+
+
+def whole(name: str, value: Any, low: int) -> int:
+    """Return `value` as an int of at least `low`. Whole floats such as `1e6` pass."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} sets array shapes, so it must be a Python int, but it is traced. "
+            "Close over it, or list it in jit's static_argnames."
+        )
+    if isinstance(value, float | np.floating):
+        if not float(value).is_integer():
+            raise ValueError(f"{name} must be a whole number, got {value!r}.")
+        value = int(value)
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if value < low:
+        raise ValueError(f"{name} must be at least {low}, got {value!r}.")
+    return operator.index(value)
+
+
+def settle_whole(config: Any, **lows: int) -> None:
+    """Check whole-number fields of a frozen dataclass and store them as ints."""
+    for name, low in lows.items():
+        object.__setattr__(config, name, whole(name, getattr(config, name), low))
+
+
+def check_range(name: str, value: Any, high: float = math.inf) -> None:
+    """Check that a float setting is a scalar and, unless it is traced, within [0, high]."""
+    if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
+        fix = " Call the schedule and pass its value to sample." if callable(value) else ""
+        raise TypeError(f"{name} must be a number, got {value!r}.{fix}")
+    if np.ndim(value):
+        raise ValueError(
+            f"{name} must be a scalar, got shape {np.shape(value)}. "
+            "To sweep it, vmap a function that builds the buffer."
+        )
+    if isinstance(value, jax.core.Tracer):
+        return
+    if not (math.isfinite(value) and 0 <= float(value) <= high):
+        bounds = "finite and at least 0" if high == math.inf else f"between 0 and {high}"
+        raise ValueError(f"{name} must be {bounds}, got {value}.")
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_part(name: str, value: Any, interface: type, expected: str) -> None:
+    if value is not None and not isinstance(value, interface):
+        fix = f" Write {value.__name__}(...)." if isinstance(value, type) else ""
+        raise TypeError(f"{name} must be {expected}, got {value!r}.{fix}")

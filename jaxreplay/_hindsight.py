@@ -1,0 +1,176 @@
+"""Hindsight: which goal a row is judged against."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._config import check_choice, check_range, traced
+from jaxreplay._noise import Noise
+from jaxreplay._ring import Ring
+from jaxreplay._spec import cast, named_leaves
+from jaxreplay._types import Array, PyTree, Scalar, Transition
+from jaxreplay._views.base import Window
+
+GoalFn = Callable[[PyTree, PyTree, PyTree], Any]
+
+
+@traced("probability")
+@dataclasses.dataclass(frozen=True)
+class Hindsight:
+    """Hindsight experience replay (Andrychowicz et al. 2017), applied when sampling.
+
+    A goal is what some step's next observation achieved. It replaces the desired goal in every
+    step that the view reads. Rows that are not relabelled come back as stored.
+
+    Attributes:
+        reward_fn: `(next_achieved_goal, goal, extras) -> reward`, in JAX, for one step.
+        terminated_fn: The same arguments `-> terminated`. A new terminal ends the view's
+            window; an undone one becomes a truncation. `None` keeps the stored flags.
+        strategy: Whose goal: a step from this one to the episode's newest (`"future"`), the
+            newest (`"final"`), any held step of the `"episode"`, or any at all (`"random"`).
+        probability: The share of rows to relabel. The paper's k is `k / (k + 1)`.
+        get_achieved: `obs -> goal`. By default `obs["achieved_goal"]`.
+        set_desired: `(obs, goal) -> obs`. By default it replaces `obs["desired_goal"]`.
+    """
+
+    reward_fn: GoalFn
+    terminated_fn: GoalFn | None = None
+    strategy: Literal["future", "final", "episode", "random"] = "future"
+    probability: Scalar = 0.8
+    get_achieved: Callable[[PyTree], PyTree] | None = None
+    set_desired: Callable[[PyTree, PyTree], PyTree] | None = None
+
+    needs_episodes = True
+
+    def __post_init__(self) -> None:
+        for name in ("reward_fn", "terminated_fn", "get_achieved", "set_desired"):
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "reward_fn"):
+                raise TypeError(f"{name} must be a function, got {value!r}.")
+        if self.reward_fn is sparse_reward:  # type: ignore[comparison-overlap]
+            raise TypeError("reward_fn needs a threshold: write sparse_reward(0.05).")
+        check_choice("strategy", self.strategy, "future", "final", "episode", "random")
+        check_range("probability", self.probability, 1)
+
+    def check(self, step: Transition) -> None:
+        """Try the callbacks on an example."""
+        if step.next_obs is None:
+            raise ValueError("Hindsight takes goals from next_obs, but the example's is None.")
+        self._relabel(step, self._achieved(step.next_obs))
+
+    def goal_slot(self, ring: Ring, slot: Array, noise: Noise) -> Array:
+        if self.strategy == "random":
+            return ring.nth(noise.below(jnp.sum(ring.size, dtype=jnp.int32)), ring.size)
+        before, after = ring.extent(slot)
+        if self.strategy == "final":
+            return ring.shift(slot, after)
+        if self.strategy == "future":
+            return ring.shift(slot, noise.below(after + 1))
+        return ring.shift(slot, noise.below(before + after + 1) - before)
+
+    def apply(
+        self, window: Window, goal_step: Transition, relabeled: Array, reach: tuple[int, int]
+    ) -> Window:
+        """The window as it would be had `goal_step`'s outcome been the goal."""
+        goal = self._achieved(goal_step.next_obs)
+
+        def read(offset: Array) -> Transition:
+            stored = window.read(offset)
+            return jax.tree.map(
+                lambda new, old: old if new is old else jnp.where(relabeled, new, old),
+                self._relabel(stored, goal),
+                stored,
+            )
+
+        if self.terminated_fn is None or reach == (0, 0):
+            return window._replace(read=read)
+
+        # New terminals split the episode; keep the part that holds the drawn step.
+        before, after = window.extent(jnp.int32(0))
+        offsets = jnp.arange(-reach[0], reach[1], dtype=jnp.int32)
+        terminal = jax.vmap(read)(offsets).terminated
+        after = jnp.min(jnp.where(terminal & (offsets >= 0), jnp.minimum(offsets, after), after))
+        before = jnp.min(jnp.where(terminal & (offsets < 0), jnp.minimum(~offsets, before), before))
+        return window._replace(read=read, extent=lambda offset: (before + offset, after - offset))
+
+    def _relabel(self, step: Transition, goal: PyTree) -> Transition:
+        arguments = self._achieved(step.next_obs), goal, step.extras
+        reward = _fit("reward_fn", _call("reward_fn", self.reward_fn, *arguments), step.reward)
+        step = step._replace(
+            obs=self._desire(step.obs, goal),
+            next_obs=self._desire(step.next_obs, goal),
+            reward=reward,
+        )
+        if self.terminated_fn is None:
+            return step
+        flag = _call("terminated_fn", self.terminated_fn, *arguments)
+        flag = jax.tree.map(lambda x: jnp.asarray(x).astype(bool), flag)
+        terminated = _fit("terminated_fn", flag, step.terminated)
+        truncated = step.truncated | (step.terminated & ~terminated)
+        return step._replace(terminated=terminated, truncated=truncated)
+
+    def _achieved(self, obs: PyTree) -> PyTree:
+        if self.get_achieved is not None:
+            return _call("get_achieved", self.get_achieved, obs)
+        _check_key(obs, "achieved_goal", "get_achieved")
+        return obs["achieved_goal"]
+
+    def _desire(self, obs: PyTree, goal: PyTree) -> PyTree:
+        if self.set_desired is not None:
+            return _fit("set_desired", _call("set_desired", self.set_desired, obs, goal), obs)
+        _check_key(obs, "desired_goal", "set_desired")
+        obs = obs.copy()
+        obs["desired_goal"] = _fit("The achieved goal", goal, obs["desired_goal"])
+        return obs
+
+
+def _check_key(obs: PyTree, key: str, callback: str) -> None:
+    if not isinstance(obs, Mapping) or key not in obs:
+        raise ValueError(
+            f"Hindsight looks for obs[{key!r}], but the observation holds "
+            f"{', '.join(named_leaves(obs, 'obs'))}. Use that key, or pass {callback}=."
+        )
+
+
+def _call(name: str, callback: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return callback(*arguments)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            f"{name} cannot be traced: it runs inside jit, so it must use jax.numpy, with "
+            "jnp.where in place of `if`. An environment's compute_reward is NumPy code; for the "
+            "usual distance reward, pass jaxreplay.sparse_reward(threshold)."
+        ) from error
+
+
+def _fit(name: str, result: PyTree, stored: PyTree) -> PyTree:
+    """Check a callback's result against what it replaces, and give it that dtype."""
+    shapes = [jax.tree.map(jnp.shape, x) for x in (result, stored)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"{name} gave shape {shapes[0]}, but what it replaces has shape {shapes[1]}. "
+            "Write it for one step, without a batch axis, and make it match the example."
+        )
+    return jax.tree.map(
+        lambda new, old: new if new is old else cast(name, jnp.asarray(new), old.dtype),
+        result,
+        stored,
+    )
+
+
+def sparse_reward(threshold: Scalar) -> GoalFn:
+    """A `reward_fn`: 0 within the Euclidean distance `threshold` of the goal, and -1 beyond."""
+    check_range("threshold", threshold)
+    return functools.partial(_sparse_reward, threshold)
+
+
+def _sparse_reward(
+    threshold: Scalar, achieved: PyTree, goal: PyTree, extras: PyTree = None
+) -> Array:
+    gaps = jax.tree.map(lambda a, b: jnp.asarray(a, float) - jnp.asarray(b, float), achieved, goal)
+    distance = jnp.sqrt(sum(jnp.sum(gap**2) for gap in jax.tree.leaves(gaps)))
+    return jnp.where(distance <= jnp.asarray(threshold, float), jnp.float32(0), -1)

@@ -1,0 +1,1 @@
+"""Samplers choose which step is drawn. They never see the data."""

@@ -1,0 +1,256 @@
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreplay._arrays import NOWHERE, count, delayed, put, put_largest, take
+from jaxreplay._config import check_range, settle_whole, traced
+from jaxreplay._noise import Noise
+from jaxreplay._ring import Ring, Write
+from jaxreplay._samplers.base import MAX_MASS, Draw, Peers, Sampler, nonzero, power
+from jaxreplay._segment_tree import SegmentTree
+from jaxreplay._types import Array, Index, Scalar
+
+_UNSET = -1.0  # never updated, so it follows from the piece's initial error
+
+
+class _State(NamedTuple):
+    """What is ranked is a piece: an episode, or `max_episode_length` steps of a longer one."""
+
+    tree: SegmentTree  # a piece's mass, at its first slot
+    initial_error: Array  # [slots], at a piece's first slot
+    errors: Array  # [slots, max_episode_length], by how far ahead the goal lies
+    step_error: Array  # [slots], the sum of the step's errors
+    step_mass: Array  # [slots], the same sum after raising them to goal_alpha
+    position: Array  # [slots], within the piece
+    closes: Array  # [slots], whether it is a piece's last step
+    next_position: Array  # [envs]
+    max_priority: Array
+
+
+_COLUMNS = ("initial_error", "errors", "step_error", "step_mass", "position", "closes")
+
+
+@traced("alpha", "goal_alpha", "beta", "goal_beta", "epsilon")
+@dataclasses.dataclass(frozen=True)
+class GoalRanking(Sampler):
+    """Two-level prioritized hindsight (Hindsight Goal Ranking, Luu and Yoo 2021).
+
+    An episode of T steps has `K = T(T+1)/2` pairs of a step and a goal that this or a later
+    step reached. Each pair has an error `e = |priority| + epsilon`, which starts at the largest
+    seen when the episode ends. Over E drawable episodes:
+
+        P(episode) ∝ mean(e)**alpha
+        P(pair | episode) ∝ e**goal_alpha
+        weight ∝ (E * P(episode))**-beta * (K * P(pair | episode))**-goal_beta
+
+    Weights are divided by the batch's largest. Only finished episodes whose first step is
+    still held are drawn, and a row that kept its own goal updates nothing. It needs
+    `Hindsight(strategy="future")`.
+
+    Attributes:
+        max_episode_length: Sets memory: 4 bytes times this, per step. A longer episode is
+            ranked in pieces of this length, each like an episode of its own.
+        alpha: The exponent for episodes.
+        goal_alpha: The exponent for pairs.
+        beta: From 0 to 1. `sample(..., beta=)` overrides it.
+        goal_beta: From 0 to 1; `None` follows `beta`, also when `sample` overrides that.
+        epsilon: Keeps a pair with priority 0 drawable.
+    """
+
+    max_episode_length: int
+    alpha: Scalar = 0.6
+    goal_alpha: Scalar = 0.6
+    beta: Scalar = 0.4
+    goal_beta: Scalar | None = None
+    epsilon: Scalar = 1e-6
+
+    needs_episodes = picks_goals = prioritized = True
+    saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
+
+    def __post_init__(self) -> None:
+        settle_whole(self, max_episode_length=1)
+        for name in ("alpha", "goal_alpha", "epsilon"):
+            check_range(name, getattr(self, name))
+        check_range("beta", self.beta, 1)
+        if self.goal_beta is not None:
+            check_range("goal_beta", self.goal_beta, 1)
+
+    def init(self, ring: Ring) -> _State:
+        zeros = jnp.zeros(ring.num_slots, jnp.float32)
+        return _State(
+            tree=SegmentTree.empty("sum", ring.num_slots),
+            initial_error=zeros,
+            errors=jnp.zeros((ring.num_slots, self.max_episode_length), jnp.float32),
+            step_error=zeros,
+            step_mass=zeros,
+            position=zeros.astype(jnp.int32),
+            closes=zeros.astype(bool),
+            next_position=jnp.zeros_like(ring.head),
+            max_priority=jnp.float32(1),
+        )
+
+    def add(
+        self,
+        state: _State,
+        ring: Ring,
+        write: Write,
+        evicted: Array | None,
+        priority: Array | None,
+        peers: Peers,
+    ) -> _State:
+        if priority is not None:
+            raise ValueError(
+                "GoalRanking ranks pairs of a step and a goal, so a step has no priority of its "
+                "own. Leave out priority=, or use Prioritized."
+            )
+        assert write.ends is not None
+        added = count(write.taken, 0)
+        # How many of this write's rows belong to episodes that have ended, so far.
+        finished = lax.cummax(jnp.where(write.ends, added[None] - write.age, 0))
+        start = jnp.where(finished > 0, finished, -state.next_position[None])
+        row_start = jnp.where(
+            delayed(finished, 0) > 0, delayed(start, 0), -state.next_position[None]
+        )
+        position = (added[None] - 1 - write.age - row_start) % self.max_episode_length
+        closes = write.ends | (position == self.max_episode_length - 1)
+        state = state._replace(
+            errors=put(state.errors, write.slot, _UNSET),
+            step_error=put(state.step_error, write.slot, _UNSET),
+            step_mass=put(state.step_mass, write.slot, _UNSET),
+            position=put(state.position, write.slot, position),
+            closes=put(state.closes, write.slot, closes),
+            next_position=(added - start[-1]) % self.max_episode_length,
+        )
+        gone = [write.slot] if evicted is None else [write.slot, evicted]
+        return self._rank(state, ring, ring.released(write), gone)
+
+    def end_episodes(self, state: _State, ring: Ring, ended: Array) -> _State:
+        ended &= state.next_position > 0
+        last = jnp.where(ended, ring.slot(ring.envs, jnp.int32(0)), NOWHERE)
+        state = state._replace(
+            closes=put(state.closes, last, True),
+            next_position=jnp.where(ended, 0, state.next_position),
+        )
+        return state if ring.delay else self._rank(state, ring, last, [])
+
+    def draw(
+        self, state: _State, ring: Ring, noise: Noise, beta: Scalar | None, peers: Peers
+    ) -> Draw:
+        total = jnp.full(noise.row.shape, state.tree.root)
+        first = state.tree.find(jnp.zeros_like(total), total, noise.uniform(state.tree.depth))
+        mass, length = state.tree.get(first), self._length(ring, first)
+        initial = take(state.initial_error, first)
+
+        by_step = self._steps(state.step_mass, ring, first, length, power(initial, self.goal_alpha))
+        position = _choose(by_step, noise.uniform())
+        slot = ring.shift(first, position)
+        _, by_goal = self._pairs(state.errors, slot, length - position, initial)
+        goal = _choose(by_goal, noise.uniform())
+        chance = jnp.take_along_axis(by_goal, goal[:, None], 1)[:, 0] / nonzero(by_step.sum(1))
+
+        # E and the total mass are the same in every row, so they cancel when normalizing.
+        beta = jnp.float32(self.beta if beta is None else beta)
+        goal_beta = beta if self.goal_beta is None else jnp.float32(self.goal_beta)
+        log_weight = -beta * jnp.log(nonzero(mass))
+        log_weight -= goal_beta * jnp.log(nonzero(_num_pairs(length) * chance))
+        largest = peers.max(jnp.max(jnp.where(mass > 0, log_weight, -jnp.inf)))
+        weight = jnp.exp(jnp.minimum(log_weight - largest, 0)) * peers.share(total[0])
+        return Draw(slot, mass > 0, mass / nonzero(total) * chance, weight, goal)
+
+    def holds(self, state: _State, ring: Ring, index: Index) -> Array:
+        return ring.holds(index) & (ring.older(index.slot) >= take(state.position, index.slot))
+
+    def update(
+        self, state: _State, ring: Ring, index: Index, priority: Array, peers: Peers
+    ) -> _State:
+        assert index.goal is not None
+        counts = (index.slot >= 0) & (index.goal >= 0)
+        slot = jnp.where(counts, index.slot, NOWHERE)
+        position = take(state.position, slot)
+        first = ring.shift(jnp.maximum(slot, 0), -position)
+        length, initial = self._length(ring, first), take(state.initial_error, first)
+
+        errors = put_largest(state.errors, (slot, index.goal), self._error(priority))
+        by_error, by_mass = self._pairs(errors, slot, length - position, initial)
+        step_error = put(state.step_error, slot, by_error.sum(1))
+        mean = self._steps(step_error, ring, first, length, initial).sum(1) / _num_pairs(length)
+        largest = peers.max(jnp.max(jnp.where(counts, priority, 0)))
+        return state._replace(
+            tree=state.tree.set((jnp.where(counts, first, NOWHERE), power(mean, self.alpha))),
+            errors=errors,
+            step_error=step_error,
+            step_mass=put(state.step_mass, slot, by_mass.sum(1)),
+            max_priority=jnp.maximum(state.max_priority, largest),
+        )
+
+    def drawable(self, state: _State, ring: Ring) -> Array:
+        """All released steps but those of a beheaded piece and those of an unfinished one."""
+        oldest = ring.slot(ring.envs, ring.size - 1)
+        newest = ring.slot(ring.envs, jnp.int32(ring.delay))
+        lost = take(state.position, oldest)
+        rest = jnp.minimum(ring.extent(oldest)[1] + 1, self.max_episode_length - lost)
+        unfinished = jnp.where(take(state.closes, newest), 0, take(state.position, newest) + 1)
+        return jnp.maximum(ring.drawable - jnp.where(lost > 0, rest, 0) - unfinished, 0)
+
+    def masses(self, state: _State, ring: Ring) -> Array:
+        return state.tree.leaves
+
+    def max_priority(self, state: _State) -> Array:
+        return state.max_priority
+
+    def export(self, state: _State, ring: Ring) -> dict[str, Array]:
+        return {"mass": state.tree.leaves} | {name: getattr(state, name) for name in _COLUMNS}
+
+    def restore(self, columns: dict[str, Array], max_priority: Array, ring: Ring) -> _State:
+        held = jnp.where(ring.older(ring.slots) >= 0, ring.slots, NOWHERE)
+        newest = ring.slot(ring.envs, jnp.int32(0))
+        is_open = (ring.size > 0) & ~take(columns["closes"], newest)
+        return _State(
+            tree=SegmentTree.empty("sum", ring.num_slots).set((held, columns["mass"])),
+            next_position=jnp.where(is_open, take(columns["position"], newest) + 1, 0),
+            max_priority=max_priority,
+            **{name: columns[name] for name in _COLUMNS},
+        )
+
+    def _rank(self, state: _State, ring: Ring, released: Array, gone: list[Array]) -> _State:
+        """Forget the pieces that began in `gone`, and enter those that end in `released`."""
+        position = take(state.position, released)
+        whole = (released >= 0) & take(state.closes, released) & (ring.older(released) >= position)
+        first = jnp.where(whole, ring.shift(released, -position), NOWHERE)
+        error = self._error(state.max_priority)
+        tree = state.tree.set(*[(slot, 0.0) for slot in gone], (first, power(error, self.alpha)))
+        return state._replace(tree=tree, initial_error=put(state.initial_error, first, error))
+
+    def _error(self, priority: Array) -> Array:
+        return jnp.minimum(priority + jnp.float32(self.epsilon), MAX_MASS)
+
+    def _length(self, ring: Ring, first: Array) -> Array:
+        return jnp.minimum(ring.extent(first)[1] + 1, self.max_episode_length)
+
+    def _steps(self, sums: Array, ring: Ring, first: Array, length: Array, unset: Array) -> Array:
+        """`[batch, max_episode_length]`: the `sums` of each step of the pieces."""
+        position = jnp.arange(self.max_episode_length, dtype=jnp.int32)[None]
+        goals = (length[:, None] - position).astype(jnp.float32)
+        sums = take(sums, ring.shift(first[:, None], position))
+        return jnp.where(goals > 0, jnp.where(sums < 0, goals * unset[:, None], sums), 0)
+
+    def _pairs(self, errors: Array, slot: Array, goals: Array, unset: Array) -> tuple[Array, Array]:
+        """`[batch, max_episode_length]`: the errors and the masses of the steps' pairs."""
+        real = jnp.arange(self.max_episode_length, dtype=jnp.int32)[None] < goals[:, None]
+        errors = take(errors, slot)
+        errors = jnp.where(errors < 0, unset[:, None], errors)
+        return jnp.where(real, errors, 0), jnp.where(real, power(errors, self.goal_alpha), 0)
+
+
+def _num_pairs(length: Array) -> Array:
+    steps = length.astype(jnp.float32)
+    return steps * (steps + 1) / 2
+
+
+def _choose(masses: Array, uniform: Array) -> Array:
+    """In each row, a column in proportion to its mass, and never one without mass."""
+    ends = lax.cumsum(masses, 1)
+    reached = (ends - masses <= (uniform * ends[:, -1])[:, None]) & (masses > 0)
+    return jnp.max(jnp.where(reached, jnp.arange(masses.shape[1], dtype=jnp.int32)[None], 0), 1)

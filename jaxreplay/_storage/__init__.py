@@ -1,0 +1,1 @@
+"""Storages choose how steps are kept."""

@@ -1,0 +1,113 @@
+"""One observation leaf, kept as a ring of frames per environment.
+
+A stack is a run of consecutive frames. It shares all of them with the stack before it, all but
+its newest, or none: whichever a comparison allows.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreplay._arrays import NOWHERE, after, delayed, expand, put, take
+from jaxreplay._ring import Ring, Write
+from jaxreplay._storage.base import Pool
+from jaxreplay._types import Array
+
+
+def pool_length(ring_length: int, stack: int) -> int:
+    """An episode takes `stack` frames more than it has steps; leave room for one in 100 steps."""
+    return ring_length + math.ceil(ring_length * max(stack, 4) / 100) + 2 * stack
+
+
+def _same(a: Array, b: Array) -> Array:
+    """Compare `[time, envs, ...]` by bits: 0.0 is not -0.0, and a NaN is itself."""
+    if jnp.iscomplexobj(a):
+        return _same(a.real, b.real) & _same(a.imag, b.imag)
+    if jnp.issubdtype(a.dtype, jnp.floating):
+        a, b = (lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in (a, b))
+    return jnp.all(a == b, axis=tuple(range(2, a.ndim)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frames:
+    pool: Array  # [envs * pool length, *frame]
+    head: Array  # [envs], the next column to write
+    clock: Array  # [envs], frames ever written; it may wrap, as only differences are used
+    starts: Array  # [slots, stacks per step], the clock at each stack's first frame
+    stack: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, frames: Array, stacks_per_step: int, ring: Ring) -> "Frames":
+        envs, stack = len(ring.head), len(frames)
+        pool = jnp.zeros((envs * pool_length(ring.length, stack), *frames.shape[1:]), frames.dtype)
+        starts = jnp.zeros((ring.num_slots, stacks_per_step), jnp.uint32)
+        return cls(pool, jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.uint32), starts, stack)
+
+    @property
+    def length(self) -> int:
+        return len(self.pool) // len(self.head)
+
+    def back(self, ring: Ring, slot: Array) -> Array:
+        """`[..., stacks per step]`: how many frames ago each stack of a step began."""
+        clock = take(self.clock, ring.env(slot))
+        return (clock[..., None] - take(self.starts, slot)).astype(jnp.int32)
+
+    def read(self, env: Array, back: Array) -> Array:
+        """The stack that began `back` frames ago."""
+        columns = take(self.head, env) - back + jnp.arange(self.stack, dtype=jnp.int32)
+        return take(self.pool, env * self.length + columns % self.length)
+
+    def write(self, stacks: list[Array], write: Write) -> "Frames":
+        """Store each step's `stacks`, which are `[time, envs, stack, *frame]`."""
+        envs = len(self.head)
+        env = jnp.arange(envs, dtype=jnp.int32)
+        costs = jnp.stack(self._costs(stacks, write.taken), 1)  # [time, stacks per step, envs]
+        costs = jnp.where(write.taken[:, None], costs, 0)
+        ends = lax.cumsum(costs.reshape(-1, envs)).reshape(costs.shape)
+        total = after(ends[-1, -1], write.slot)
+
+        pool, within = self.pool, jnp.arange(-self.stack, 0, dtype=jnp.int32)[None, None]
+        for i, frames in enumerate(stacks):
+            place = ends[:, i, :, None] + within
+            new = within >= -costs[:, i, :, None]
+            survives = total[None, :, None] - place <= self.length
+            column = (self.head[None, :, None] + place) % self.length
+            row = jnp.where(new & survives, env[None, :, None] * self.length + column, NOWHERE)
+            pool = put(pool, row, frames)
+
+        starts = self.clock[None, None] + (ends - self.stack).astype(jnp.uint32)
+        return Frames(
+            pool,
+            (self.head + total) % self.length,
+            self.clock + total.astype(jnp.uint32),
+            put(self.starts, write.slot, starts.swapaxes(1, 2)),
+            self.stack,
+        )
+
+    def export(self, ring: Ring) -> tuple[Array, Pool]:
+        needed = self.back(ring, ring.slot(ring.envs, ring.size - 1))[:, 0]
+        pool = Pool(self.pool, self.head, jnp.where(ring.size > 0, needed, 0))
+        return self.back(ring, ring.slots), pool
+
+    def _costs(self, stacks: list[Array], taken: Array) -> list[Array]:
+        """How many new frames each stack needs."""
+        time, envs = taken.shape
+        env = jnp.arange(envs, dtype=jnp.int32)
+        previous = jax.vmap(self.read, (0, None))(env, jnp.int32(self.stack))[None]
+        if time > 1:
+            rows = jnp.arange(time, dtype=jnp.int32)[:, None]
+            row = delayed(lax.cummax(jnp.where(taken, rows, -1)), -1)
+            earlier = stacks[-1][row, env[None]]
+            previous = jnp.where(expand(row >= 0, earlier), earlier, previous)
+        *first, last = stacks
+        costs = []
+        if first:
+            costs.append(jnp.where(_same(previous, first[0]), jnp.int32(0), self.stack))
+            previous = first[0]
+        # The last stack always costs a frame, which bounds how many steps a write can evict.
+        slid = _same(previous[:, :, 1:], last[:, :, :-1])
+        return [*costs, jnp.where(slid, jnp.int32(1), self.stack)]

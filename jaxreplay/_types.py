@@ -1,0 +1,108 @@
+"""The records that users hand to a buffer and get back from it."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+Array: TypeAlias = jax.Array
+PyTree: TypeAlias = Any
+Scalar: TypeAlias = float | jax.Array
+
+
+class Transition(NamedTuple):
+    """One step of an episode. Either flag ends the episode.
+
+    Attributes:
+        obs: Any pytree.
+        action: Any pytree.
+        reward: Stored as a float; may have trailing axes.
+        next_obs: The true next observation, never the one after a reset. May be `None` if
+            no part reads it.
+        terminated: The episode reached a terminal state, so nothing is bootstrapped.
+            A boolean or a 0/1 number.
+        truncated: The episode was cut off, as by a time limit. A boolean or a 0/1 number.
+        extras: Any pytree, such as a recurrent state.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Any
+    next_obs: PyTree
+    terminated: Any
+    truncated: Any
+    extras: PyTree = None
+
+
+class NStepTransition(NamedTuple):
+    """What `NStep` returns. The target is `reward + discount * value(next_obs)`.
+
+    Attributes:
+        obs: Of the first step.
+        action: Of the first step.
+        reward: The discounted sum of `steps` rewards.
+        next_obs: Of the last step.
+        discount: `gamma**steps`, or 0 if the last step terminated.
+        steps: How many steps were folded.
+        extras: Of the first step.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Any
+    next_obs: PyTree
+    discount: Array
+    steps: Array
+    extras: PyTree = None
+
+
+class Index(NamedTuple):
+    slot: Array  # [batch], -1 on masked rows
+    serial: Array  # [batch], the ring's clock when the step was added; tells late updates apart
+    goal: Array | None = None  # [batch], steps ahead to a ranked goal, -1 if the row kept its own
+
+
+class Batch(NamedTuple):
+    """What `sample` returns.
+
+    Attributes:
+        data: The steps as the view gives them; leaves `[batch, ...]`.
+        index: An opaque pytree for `update_priorities`; leaves `[batch]`. Any slice of it
+            can be updated.
+        probability: `[batch]`, of each draw.
+        weight: `[batch]` importance weights; 0 on masked rows.
+        mask: `[batch]`, or `[batch, time]` for sequences; false where there is no real step.
+        relabeled: `[batch]`, whether hindsight replaced the goal; `None` without hindsight.
+    """
+
+    data: PyTree
+    index: PyTree
+    probability: Array
+    weight: Array
+    mask: Array
+    relabeled: Array | None
+
+
+class Stats(NamedTuple):
+    """What `stats` returns: scalars for logging.
+
+    The three counts are kept exactly, in 64 bits, and reported as floats.
+
+    Attributes:
+        size: Steps held.
+        is_full: Whether every slot holds a step.
+        steps_added: Steps ever added, without those that `where` skipped.
+        mean_reward: Over the steps held; `None` unless steps are `Transition`s.
+        max_priority: The largest priority accepted so far, at least 1.
+        effective_sample_size: `1 / sum(P**2)` over steps, or over episodes for `GoalRanking`.
+        nonfinite_updates: Priorities dropped because they were NaN or infinite.
+        stale_updates: Priorities dropped because their step was no longer held.
+    """
+
+    size: Array
+    is_full: Array
+    steps_added: Array
+    mean_reward: Array | None
+    max_priority: Array
+    effective_sample_size: Array
+    nonfinite_updates: Array
+    stale_updates: Array

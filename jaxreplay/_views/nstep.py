@@ -1,0 +1,71 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay._arrays import expand
+from jaxreplay._config import check_choice, check_range, settle_whole, traced
+from jaxreplay._noise import Noise
+from jaxreplay._types import Array, NStepTransition, Scalar
+from jaxreplay._views.base import View, Window
+
+
+@traced("gamma")
+@dataclasses.dataclass(frozen=True)
+class NStep(View):
+    """N-step returns, as an `NStepTransition`.
+
+    With m the smaller of n and the steps that the episode has left:
+
+        reward = sum(gamma**k * rewards[k] for k in range(m))
+        discount = gamma**m * (1 - terminated)
+
+    Attributes:
+        n: With at least the episode's length, `reward` is the Monte Carlo return.
+        gamma: The discount per step, from 0 to 1.
+        random: Draw each row's n uniformly from 1..n.
+    """
+
+    n: int
+    gamma: Scalar
+    random: bool = False
+
+    def __post_init__(self) -> None:
+        settle_whole(self, n=1)
+        check_range("gamma", self.gamma, 1)
+        check_choice("random", self.random, True, False)
+
+    def reach(self, ring_length: int) -> tuple[int, int]:
+        return 0, min(self.n, ring_length) - 1
+
+    def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[NStepTransition, Array]:
+        return self.fold_at(jnp.int32(0), window, noise, ring_length), jnp.bool_(True)
+
+    def fold_at(
+        self, start: Array, window: Window, noise: Noise, ring_length: int
+    ) -> NStepTransition:
+        most = min(self.n, ring_length)
+        steps = jnp.minimum(window.extent(start)[1] + 1, most)
+        if self.random:
+            steps = jnp.minimum(steps, noise.below(self.n) + 1)
+        ahead = jnp.arange(most, dtype=jnp.int32)
+        first, last = window.read(start), window.read(start + steps - 1)
+        rewards = jax.vmap(window.read)(start + ahead).reward
+
+        wide = any(x.dtype == jnp.float64 for x in jax.tree.leaves(rewards))
+        gamma = jnp.asarray(self.gamma, jnp.float64 if wide else jnp.float32)
+        powers = gamma ** jnp.arange(most + 1, dtype=gamma.dtype)
+
+        def discounted_sum(reward: Array) -> Array:
+            terms = reward.astype(gamma.dtype) * expand(powers[:-1], reward)
+            return jnp.where(expand(ahead < steps, reward), terms, 0).sum(0).astype(reward.dtype)
+
+        return NStepTransition(
+            obs=first.obs,
+            action=first.action,
+            reward=jax.tree.map(discounted_sum, rewards),
+            next_obs=last.next_obs,
+            discount=jnp.where(last.terminated, 0, powers[steps]),
+            steps=steps,
+            extras=first.extras,
+        )
