@@ -1,5 +1,7 @@
 """Array helpers that keep reads cheap and writes in place."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,7 +13,21 @@ NOWHERE = -1  # the index of a row that must not be written
 
 def take(array: Array, index: Array) -> Array:
     """Read along the first axis. `NOWHERE` reads row 0."""
-    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+    rest = tuple(range(index.ndim, index.ndim + array.ndim - 1))
+    axes = lax.GatherDimensionNumbers(rest, collapsed_slice_dims=(0,), start_index_map=(0,))
+    return lax.gather(array, index[..., None], axes, (1, *array.shape[1:]), mode="clip")
+
+
+def _rows(array: Array, index: Array | tuple[Array, ...], values: Array | float) -> Any:
+    """The arguments of a scatter, which has at least two rows.
+
+    XLA turns a scatter of one row into a read and a write, and then copies the array.
+    """
+    index = index if isinstance(index, tuple) else (index,)
+    if index[0].size == 1:
+        index = tuple(jnp.append(i, jnp.int32(NOWHERE)) for i in index)
+        values = jnp.broadcast_to(values, (1, 1, 1, *array.shape[len(index) :]))[0, 0]
+    return array.at[index], values
 
 
 def put(array: Array, index: Array | tuple[Array, ...], values: Array | float) -> Array:
@@ -19,12 +35,14 @@ def put(array: Array, index: Array | tuple[Array, ...], values: Array | float) -
 
     Skipping takes the place of `cond`, which `vmap` turns into a select over the whole array.
     """
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+    rows, values = _rows(array, index, values)
+    return rows.set(values, mode="drop", wrap_negative_indices=False)
 
 
 def put_largest(array: Array, index: Array | tuple[Array, ...], values: Array) -> Array:
     """`put` for values of at least 0, where the largest wins among equal indices."""
-    return put(array, index, 0.0).at[index].max(values, mode="drop", wrap_negative_indices=False)
+    rows, values = _rows(put(array, index, 0.0), index, values)
+    return rows.max(values, mode="drop", wrap_negative_indices=False)
 
 
 def after(value: Array, *reads: PyTree) -> Array:
@@ -32,12 +50,13 @@ def after(value: Array, *reads: PyTree) -> Array:
 
     XLA copies a whole array when a read of it and a write to it are not ordered by data flow.
     Passing the write's position through here orders them. `lax.optimization_barrier` does not
-    on JAX 0.10, so this adds a zero that the compiler cannot see through.
+    on JAX 0.10, so this divides by a 1 that the compiler cannot see through. XLA also takes a
+    division for too costly to repeat, so it computes `value` once, not within each of its users.
     """
     flag = jnp.int32(0)
     for leaf in jax.tree.leaves(reads):
         flag |= (leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)).astype(jnp.int32)
-    return value + (lax.population_count(flag) >> 6).astype(value.dtype)
+    return lax.div(value, 1 + (lax.population_count(flag) >> 6))
 
 
 def count(mask: Array, axis: int | None = None) -> Array:

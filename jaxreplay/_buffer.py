@@ -26,10 +26,16 @@ from jaxreplay._views.base import View, Window
 _ALONE = Peers()
 
 
+@jax.tree_util.register_static
+class _Maker(str):
+    """The settings that shaped a state, in words."""
+
+
 class State(NamedTuple):
     """A buffer's state: an immutable pytree of arrays. Its fields are private."""
 
     spec: Spec
+    maker: "_Maker"
     ring: Ring
     storage: Any
     sampler: Any
@@ -164,7 +170,7 @@ class Buffer:
         check_episodic(state.spec.step, "end_episodes")
         ring = state.ring
         slot = ring.slot(ring.envs, jnp.int32(0))
-        newest = jax.vmap(functools.partial(self._read, state))(slot)
+        newest = self._read(state, slot)
         chosen = _checks.mask(_checks.unlisted(where), self._axes).reshape(-1)
         ended = chosen & (ring.size > 0) & ~(newest.terminated | newest.truncated)
         ring = ring.end_episodes(ended)
@@ -195,13 +201,8 @@ class Buffer:
         slots = state.ring.oldest(self._length)
         if self.num_envs is None:
             slots = slots[:, 0]
-        read = functools.partial(self._storage.read, state.storage, state.ring)
-        for _ in range(slots.ndim):
-            read = jax.vmap(read)
-        held = slots >= 0
-        steps = jax.tree.map(
-            lambda x: jnp.where(expand(held, x), x, jnp.zeros_like(x)), read(slots)
-        )
+        steps, held = self._storage.read(state.storage, state.ring, slots), slots >= 0
+        steps = jax.tree.map(lambda x: jnp.where(expand(held, x), x, jnp.zeros_like(x)), steps)
         return state.spec.unpack(steps), held
 
     @jax.jit
@@ -223,22 +224,32 @@ class Buffer:
 
     @property
     def _storage(self) -> Storage:
-        return self.storage or Dense()
+        return self.storage or Dense(whole=self.view is None and self.hindsight is None)
 
     @property
     def _episodic_parts(self) -> list[str]:
         parts = self.sampler, self.hindsight, self.view
         return [type(part).__name__ for part in parts if part and part.needs_episodes]
 
+    @property
+    def _maker(self) -> _Maker:
+        parts = ", ".join(type(part).__name__ for part in (self.sampler, self._storage))
+        return _Maker(f"{self._envs} rings of {self._length} steps, delay={self.delay}, {parts}")
+
     def _check(self, state: State) -> None:
         _checks.instance("state", state, State, "what init or add returned")
         ring = state.ring
         if ring.head.ndim > 1:
             raise ValueError("This state is a stack of states. Call the method under jax.vmap.")
-        if (len(ring.head), ring.length, ring.delay) != (self._envs, self._length, self.delay):
+        if state.maker != self._maker:
             raise ValueError(
-                f"This state has {len(ring.head)} rings of {ring.length} steps and "
-                f"delay={ring.delay}, so it belongs to another Buffer. Use the one that made it."
+                f"This state was made for {state.maker}, but this Buffer has {self._maker}. "
+                "Use the Buffer that made it."
+            )
+        if self._episodic_parts and ring.episodes is None:
+            raise ValueError(
+                f"{self._episodic_parts[0]} needs episodes, which this state does not track. "
+                "Make the state with this Buffer's init."
             )
 
     def _read(self, state: State, slot: Array) -> PyTree:
@@ -253,7 +264,7 @@ class Buffer:
             self.hindsight.check(spec.unpack(spec.zeros()))
         ring = Ring.empty(self._envs, self._length, self.delay, bool(self._episodic_parts))
         storage, sampler = self._storage.init(spec.zeros(), ring), self.sampler.init(ring)
-        return State(spec, ring, storage, sampler, Counter.zeros(), Counter.zeros())
+        return State(spec, self._maker, ring, storage, sampler, Counter.zeros(), Counter.zeros())
 
     @functools.partial(jax.jit, static_argnums=(5, 6))
     def _add(
@@ -277,9 +288,9 @@ class Buffer:
             lambda x: x.reshape(time, self._envs, *x.shape[len(axes) :]), (steps, where, priority)
         )
 
-        ends = steps.terminated | steps.truncated if self._episodic_parts else None
+        ends = steps.terminated | steps.truncated if state.ring.episodes else None
         ring, write = state.ring.advance(where, ends, (steps, priority))
-        storage = self._storage.write(state.storage, steps, write)
+        storage = self._storage.write(state.storage, steps, write.slot, write.taken)
         evicted = self._storage.evicted(storage, ring, time)
         if evicted is not None:
             ring = ring.without(evicted)
@@ -297,18 +308,15 @@ class Buffer:
         self._check(state)
         noise = Noise.of(key, batch_size)
         draw = self.sampler.draw(state.sampler, state.ring, noise, beta, peers)
-        slot = jnp.where(draw.mask, draw.slot, 0)
+        probability = jnp.where(draw.mask, draw.probability / peers.count, 0)
+        weight = jnp.where(draw.mask, draw.weight, 0)
+        drawn = after(jnp.where(draw.mask, draw.slot, NOWHERE), probability, weight)
+        slot = jnp.maximum(drawn, 0)
         data, mask, relabeled = jax.vmap(
             lambda row, *rest: self._row(state, noise._replace(row=row), *rest)
         )(noise.row, slot, draw.mask, draw.goal)
-
-        probability = jnp.where(draw.mask, draw.probability / peers.count, 0)
-        weight = jnp.where(draw.mask, draw.weight, 0)
-        index = Index(
-            slot=after(jnp.where(draw.mask, slot, NOWHERE), probability, weight),
-            serial=state.ring.serial(slot),
-            goal=None if draw.goal is None else jnp.where(relabeled, draw.goal, NOWHERE),
-        )
+        goal = None if draw.goal is None else jnp.where(relabeled, draw.goal, NOWHERE)
+        index = Index(drawn, state.ring.serial(slot), goal)
         return Batch(data, index, probability, weight, mask, relabeled)
 
     def _row(
@@ -322,15 +330,13 @@ class Buffer:
             held=(ring.older(slot), ring.age(slot)),
         )
         if self.hindsight is not None:
-            relabeled = real & (noise.uniform() < jnp.float32(self.hindsight.probability))
-            if goal is None:
-                source = self.hindsight.goal_slot(ring, slot, noise)
-            else:
-                source = ring.shift(slot, goal)
+            source = self.hindsight.goal_slot(ring, slot, goal, noise)
+            source = after(jnp.where(real, source, NOWHERE), slot)
+            relabeled = source >= 0
             reach = (0, 0) if self.view is None else self.view.reach(ring.length)
             window = self.hindsight.apply(window, self._read(state, source), relabeled, reach)
         if self.view is None:
-            return window.read(jnp.int32(0)), real, relabeled
+            return window.read(0), real, relabeled
         data, mask = self.view.fold(window, noise, ring.length)
         return data, mask & real, relabeled
 
@@ -361,7 +367,7 @@ class Buffer:
         ring, size = state.ring, peers.sum(self.size(state))
         mean_reward = None
         if isinstance(state.spec.step, Transition) and state.spec.step.reward is not None:
-            rewards = jax.vmap(lambda slot: self._read(state, slot).reward)(ring.slots)
+            rewards = self._read(state, ring.slots).reward
             rewards = [x.reshape(len(x), -1).astype(float) for x in jax.tree.leaves(rewards)]
             total = jnp.concatenate(rewards, 1).mean(1).sum(where=ring.older(ring.slots) >= 0)
             mean_reward = peers.sum(total) / nonzero(size).astype(float)

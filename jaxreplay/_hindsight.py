@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._arrays import NOWHERE
 from jaxreplay._config import check_choice, check_range, traced
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring
@@ -62,15 +63,20 @@ class Hindsight:
             raise ValueError("Hindsight takes goals from next_obs, but the example's is None.")
         self._relabel(step, self._achieved(step.next_obs))
 
-    def goal_slot(self, ring: Ring, slot: Array, noise: Noise) -> Array:
-        if self.strategy == "random":
-            return ring.nth(noise.below(jnp.sum(ring.size, dtype=jnp.int32)), ring.size)
+    def goal_slot(self, ring: Ring, slot: Array, ahead: Array | None, noise: Noise) -> Array:
+        """Whose outcome becomes the goal, or NOWHERE. A sampler may have chosen it, `ahead`."""
         before, after = ring.extent(slot)
-        if self.strategy == "final":
-            return ring.shift(slot, after)
-        if self.strategy == "future":
-            return ring.shift(slot, noise.below(after + 1))
-        return ring.shift(slot, noise.below(before + after + 1) - before)
+        if ahead is not None:
+            source = ring.shift(slot, ahead)
+        elif self.strategy == "future":
+            source = ring.shift(slot, noise.below(after + 1))
+        elif self.strategy == "final":
+            source = ring.shift(slot, after)
+        elif self.strategy == "episode":
+            source = ring.shift(slot, noise.below(before + after + 1) - before)
+        else:
+            source = ring.nth(noise.below(jnp.sum(ring.size, dtype=jnp.int32)), ring.size)
+        return jnp.where(noise.uniform() < jnp.float32(self.probability), source, NOWHERE)
 
     def apply(
         self, window: Window, goal_step: Transition, relabeled: Array, reach: tuple[int, int]
@@ -90,7 +96,7 @@ class Hindsight:
             return window._replace(read=read)
 
         # New terminals split the episode; keep the part that holds the drawn step.
-        before, after = window.extent(jnp.int32(0))
+        before, after = window.extent(0)
         offsets = jnp.arange(-reach[0], reach[1], dtype=jnp.int32)
         terminal = jax.vmap(read)(offsets).terminated
         after = jnp.min(jnp.where(terminal & (offsets >= 0), jnp.minimum(offsets, after), after))

@@ -77,8 +77,10 @@ class Ring:
     def slot(self, env: Array, age: Array) -> Array:
         return env * self.length + (take(self.head, env) - 1 - age) % self.length
 
-    def shift(self, slot: Array, offset: Array) -> Array:
+    def shift(self, slot: Array, offset: Array | int) -> Array:
         """The slot that lies `offset` steps later in the same ring."""
+        if isinstance(offset, int) and not offset:
+            return slot
         return self.env(slot) * self.length + (slot + offset) % self.length
 
     def by_age(self, age: Array) -> Array:
@@ -89,9 +91,10 @@ class Ring:
     def nth(self, rank: Array, counts: Array) -> Array:
         """Number the oldest `counts` steps of all rings in turn; return the slot of `rank`."""
         ends = lax.cumsum(counts)
-        env = jnp.searchsorted(ends[:-1], rank, side="right", method="scan_unrolled")
-        env = env.astype(jnp.int32)
-        return self.slot(env, take(self.size - 1 + ends - counts, env) - rank)
+        method = "compare_all" if len(ends) <= 64 else "scan"
+        env = jnp.searchsorted(ends[:-1], rank, side="right", method=method).astype(jnp.int32)
+        column = take(self.head - self.size - ends + counts, env) + rank
+        return env * self.length + column % self.length
 
     def serial(self, slot: Array) -> Array:
         return take(self.clock.low, self.env(slot)) - 1 - self.age(slot).astype(jnp.uint32)

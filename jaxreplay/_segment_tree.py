@@ -11,7 +11,7 @@ from jax import lax
 from jaxreplay._arrays import put, put_largest, take
 from jaxreplay._types import Array
 
-WIDTH = 4
+WIDTH = 8
 _COMBINE = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 
 

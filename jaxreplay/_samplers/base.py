@@ -93,13 +93,17 @@ class Sampler(abc.ABC):
     def max_priority(self, state: Any) -> Array:
         return jnp.float32(1)
 
-    def export(self, state: Any, ring: Ring) -> dict[str, Array]:
-        """What a checkpoint keeps for each slot."""
+    def export(self, state: Any, ring: Ring, slot: Array) -> dict[str, Array]:
+        """What a checkpoint keeps of these slots."""
         return {}
 
-    def restore(self, columns: dict[str, Array], max_priority: Array, ring: Ring) -> Any:
-        """Undo `export`. Only the slots that `ring` holds count."""
-        return None
+    def resume(self, state: Any, ring: Ring, max_priority: Array) -> Any:
+        """Finish a state whose slots have all been restored."""
+        return state
+
+    def restore(self, state: Any, ring: Ring, slot: Array, columns: dict[str, Array]) -> Any:
+        """Undo `export`, into a state that began empty."""
+        return state
 
 
 def magnitude(priority: Array) -> Array:

@@ -1,10 +1,10 @@
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, count, delayed, put, put_largest, take
+from jaxreplay._arrays import NOWHERE, after, count, delayed, put, put_largest, take
 from jaxreplay._config import check_range, settle_whole, traced
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring, Write
@@ -143,12 +143,13 @@ class GoalRanking(Sampler):
         mass, length = state.tree.get(first), self._length(ring, first)
         initial = take(state.initial_error, first)
 
-        by_step = self._steps(state.step_mass, ring, first, length, power(initial, self.goal_alpha))
+        by_step = self._steps(state.step_mass, ring, first, length, self._pair_mass(initial))
         position = _choose(by_step, noise.uniform())
         slot = ring.shift(first, position)
-        _, by_goal = self._pairs(state.errors, slot, length - position, initial)
-        goal = _choose(by_goal, noise.uniform())
-        chance = jnp.take_along_axis(by_goal, goal[:, None], 1)[:, 0] / nonzero(by_step.sum(1))
+        by_error, by_mass = self._pairs(state.errors, slot, length - position, initial)
+        goal = _choose(by_mass, noise.uniform())
+        error = jnp.take_along_axis(by_error, goal[:, None], 1, mode="clip")[:, 0]
+        chance = self._pair_mass(error) / nonzero(by_step.sum(1))
 
         # E and the total mass are the same in every row, so they cancel when normalizing.
         beta = jnp.float32(self.beta if beta is None else beta)
@@ -169,7 +170,7 @@ class GoalRanking(Sampler):
         counts = (index.slot >= 0) & (index.goal >= 0)
         slot = jnp.where(counts, index.slot, NOWHERE)
         position = take(state.position, slot)
-        first = ring.shift(jnp.maximum(slot, 0), -position)
+        first = after(ring.shift(jnp.maximum(slot, 0), -position), position)
         length, initial = self._length(ring, first), take(state.initial_error, first)
 
         errors = put_largest(state.errors, (slot, index.goal), self._error(priority))
@@ -191,8 +192,8 @@ class GoalRanking(Sampler):
         newest = ring.slot(ring.envs, jnp.int32(ring.delay))
         lost = take(state.position, oldest)
         rest = jnp.minimum(ring.extent(oldest)[1] + 1, self.max_episode_length - lost)
-        unfinished = jnp.where(take(state.closes, newest), 0, take(state.position, newest) + 1)
-        return jnp.maximum(ring.drawable - jnp.where(lost > 0, rest, 0) - unfinished, 0)
+        beheaded = jnp.where(lost > 0, rest, 0)
+        return jnp.maximum(ring.drawable - beheaded - _unfinished(state, newest), 0)
 
     def masses(self, state: _State, ring: Ring) -> Array:
         return state.tree.leaves
@@ -200,19 +201,18 @@ class GoalRanking(Sampler):
     def max_priority(self, state: _State) -> Array:
         return state.max_priority
 
-    def export(self, state: _State, ring: Ring) -> dict[str, Array]:
-        return {"mass": state.tree.leaves} | {name: getattr(state, name) for name in _COLUMNS}
+    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
+        columns = {name: take(getattr(state, name), slot) for name in _COLUMNS}
+        return columns | {"mass": state.tree.get(slot)}
 
-    def restore(self, columns: dict[str, Array], max_priority: Array, ring: Ring) -> _State:
-        held = jnp.where(ring.older(ring.slots) >= 0, ring.slots, NOWHERE)
-        newest = ring.slot(ring.envs, jnp.int32(0))
-        is_open = (ring.size > 0) & ~take(columns["closes"], newest)
-        return _State(
-            tree=SegmentTree.empty("sum", ring.num_slots).set((held, columns["mass"])),
-            next_position=jnp.where(is_open, take(columns["position"], newest) + 1, 0),
-            max_priority=max_priority,
-            **{name: columns[name] for name in _COLUMNS},
-        )
+    def restore(self, state: _State, ring: Ring, slot: Array, columns: dict[str, Array]) -> _State:
+        arrays: Any = {name: put(getattr(state, name), slot, columns[name]) for name in _COLUMNS}
+        return state._replace(tree=state.tree.set((slot, columns["mass"])), **arrays)
+
+    def resume(self, state: _State, ring: Ring, max_priority: Array) -> _State:
+        unfinished = _unfinished(state, ring.slot(ring.envs, jnp.int32(0)))
+        next_position = jnp.where(ring.size > 0, unfinished, 0)
+        return state._replace(next_position=next_position, max_priority=max_priority)
 
     def _rank(self, state: _State, ring: Ring, released: Array, gone: list[Array]) -> _State:
         """Forget the pieces that began in `gone`, and enter those that end in `released`."""
@@ -226,8 +226,14 @@ class GoalRanking(Sampler):
     def _error(self, priority: Array) -> Array:
         return jnp.minimum(priority + jnp.float32(self.epsilon), MAX_MASS)
 
+    def _pair_mass(self, error: Array) -> Array:
+        # XLA vectorises exp and log on CPU, but not pow.
+        exponent = jnp.float32(self.goal_alpha)
+        mass = jnp.where(error > 0, jnp.exp(exponent * jnp.log(nonzero(error))), 0.0**exponent)
+        return jnp.minimum(mass, MAX_MASS)
+
     def _length(self, ring: Ring, first: Array) -> Array:
-        return jnp.minimum(ring.extent(first)[1] + 1, self.max_episode_length)
+        return after(jnp.minimum(ring.extent(first)[1] + 1, self.max_episode_length), first)
 
     def _steps(self, sums: Array, ring: Ring, first: Array, length: Array, unset: Array) -> Array:
         """`[batch, max_episode_length]`: the `sums` of each step of the pieces."""
@@ -241,7 +247,12 @@ class GoalRanking(Sampler):
         real = jnp.arange(self.max_episode_length, dtype=jnp.int32)[None] < goals[:, None]
         errors = take(errors, slot)
         errors = jnp.where(errors < 0, unset[:, None], errors)
-        return jnp.where(real, errors, 0), jnp.where(real, power(errors, self.goal_alpha), 0)
+        return jnp.where(real, errors, 0), jnp.where(real, self._pair_mass(errors), 0)
+
+
+def _unfinished(state: _State, slot: Array) -> Array:
+    """How many steps up to this one belong to a piece that it does not close."""
+    return jnp.where(take(state.closes, slot), 0, take(state.position, slot) + 1)
 
 
 def _num_pairs(length: Array) -> Array:
@@ -251,6 +262,13 @@ def _num_pairs(length: Array) -> Array:
 
 def _choose(masses: Array, uniform: Array) -> Array:
     """In each row, a column in proportion to its mass, and never one without mass."""
-    ends = lax.cumsum(masses, 1)
-    reached = (ends - masses <= (uniform * ends[:, -1])[:, None]) & (masses > 0)
-    return jnp.max(jnp.where(reached, jnp.arange(masses.shape[1], dtype=jnp.int32)[None], 0), 1)
+
+    def visit(carry: tuple[Array, Array], column: tuple[Array, Array]) -> tuple[Any, None]:
+        (left, chosen), (mass, number) = carry, column
+        return (left - mass, jnp.where((left >= 0) & (mass > 0), number, chosen)), None
+
+    # Unrolled, this is one kernel; on CPU a cumsum takes several times as long.
+    point = uniform * masses.sum(1)
+    columns = masses.T, jnp.arange(masses.shape[1], dtype=jnp.int32)
+    start = point, jnp.zeros_like(point, jnp.int32)
+    return lax.scan(visit, start, columns, unroll=64)[0][1]

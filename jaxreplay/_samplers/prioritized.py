@@ -133,18 +133,18 @@ class Prioritized(Sampler):
     def max_priority(self, state: _State) -> Array:
         return state.max_priority
 
-    def export(self, state: _State, ring: Ring) -> dict[str, Array]:
-        if state.waiting is None:
-            return {"mass": state.sums.leaves}
-        return {
-            "mass": jnp.where(ring.age(ring.slots) < ring.delay, state.waiting, state.sums.leaves)
-        }
+    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
+        mass = state.sums.get(slot)
+        if state.waiting is not None:
+            mass = jnp.where(ring.age(slot) < ring.delay, take(state.waiting, slot), mass)
+        return {"mass": mass}
 
-    def restore(self, columns: dict[str, Array], max_priority: Array, ring: Ring) -> _State:
-        held = jnp.where(ring.older(ring.slots) >= 0, ring.slots, NOWHERE)
-        released = jnp.where(ring.age(ring.slots) >= ring.delay, held, NOWHERE)
-        state = self.init(ring)._replace(max_priority=max_priority)
-        return _enter(state, held, columns["mass"], released, None)
+    def restore(self, state: _State, ring: Ring, slot: Array, columns: dict[str, Array]) -> _State:
+        released = jnp.where(ring.age(slot) >= ring.delay, slot, NOWHERE)
+        return _enter(state, slot, columns["mass"], released, None)
+
+    def resume(self, state: _State, ring: Ring, max_priority: Array) -> _State:
+        return state._replace(max_priority=max_priority)
 
     def _mass(self, priority: Array) -> Array:
         return power(priority + jnp.float32(self.epsilon), self.alpha)

@@ -1,18 +1,10 @@
-"""The storage interface."""
+"""The storage interface. Slots may have any shape, and NOWHERE is never written."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from jaxreplay._ring import Ring, Write
+from jaxreplay._ring import Ring
 from jaxreplay._types import Array, PyTree
-
-
-class Pool(NamedTuple):
-    """A ring of frames per environment, as a checkpoint keeps it."""
-
-    frames: Array  # [envs * pool length, ...]
-    head: Array  # [envs], the next column to write
-    size: Array  # [envs], frames that held steps still need
 
 
 class Storage(abc.ABC):
@@ -23,25 +15,24 @@ class Storage(abc.ABC):
     def init(self, step: PyTree, ring: Ring) -> Any: ...
 
     @abc.abstractmethod
-    def write(self, state: Any, steps: PyTree, write: Write) -> Any:
-        """Store `steps`, whose leaves are `[time, envs, ...]`."""
+    def write(self, state: Any, steps: PyTree, slot: Array, taken: Array) -> Any:
+        """Store `steps`, whose leaves are `[time, envs, ...]`. `taken` is as in `Write`."""
 
     def evicted(self, state: Any, ring: Ring, added: int) -> Array | None:
         """The oldest slots `[n, envs]` that can no longer be read after `added` rows came."""
         return None
 
     @abc.abstractmethod
-    def read(self, state: Any, ring: Ring, slot: Array) -> PyTree:
-        """The step in one slot."""
+    def read(self, state: Any, ring: Ring, slot: Array) -> PyTree: ...
 
     @abc.abstractmethod
     def truncate(self, state: Any, slot: Array) -> Any:
         """Set the `truncated` flag of some slots."""
 
     @abc.abstractmethod
-    def export(self, state: Any, ring: Ring) -> tuple[dict[str, Array], dict[str, Pool]]:
-        """What a checkpoint keeps for each slot, and beside the slots."""
+    def export(self, state: Any, ring: Ring, slot: Array) -> dict[str, Array]:
+        """What a checkpoint keeps of these slots."""
 
     @abc.abstractmethod
-    def restore(self, step: PyTree, columns: dict[str, Array], pools: dict[str, Array]) -> Any:
-        """Undo `export`. Each pool's head is now at column 0."""
+    def restore(self, state: Any, slot: Array, columns: dict[str, Array]) -> Any:
+        """Undo `export`, into a state that began empty."""

@@ -1,14 +1,15 @@
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import NOWHERE
+from jaxreplay._arrays import NOWHERE, put
 from jaxreplay._config import traced, whole
-from jaxreplay._ring import Ring, Write
+from jaxreplay._ring import Ring
 from jaxreplay._spec import named_leaves
-from jaxreplay._storage.base import Pool, Storage
+from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._storage.frames import Frames
 from jaxreplay._types import Array, PyTree, Transition
@@ -16,11 +17,25 @@ from jaxreplay._types import Array, PyTree, Transition
 
 class _State(NamedTuple):
     frames: PyTree  # shaped like an observation, with Frames for leaves
-    rest: Transition  # dense, without the observations
+    rest: Any  # dense, without the observations
 
 
 def _is_frames(node: Any) -> bool:
     return isinstance(node, Frames)
+
+
+def named_frames(state: Any) -> dict[str, Frames]:
+    """The frames in the state of any storage, by the name of their leaf."""
+    if not isinstance(state, _State):
+        return {}
+    leaves = jax.tree.leaves_with_path(state.frames, _is_frames)
+    return {"step.obs" + jax.tree_util.keystr(path): frames for path, frames in leaves}
+
+
+def map_frames(change: Callable[[str, Frames], Frames], state: _State) -> _State:
+    changed = [change(name, frames) for name, frames in named_frames(state).items()]
+    structure = jax.tree.structure(state.frames, _is_frames)
+    return state._replace(frames=jax.tree.unflatten(structure, changed))
 
 
 def _rest(step: Transition) -> Transition:
@@ -77,14 +92,14 @@ class Compact(Storage):
         )
         return _State(frames, Dense().init(_rest(step), ring))
 
-    def write(self, state: _State, steps: Transition, write: Write) -> _State:
+    def write(self, state: _State, steps: Transition, slot: Array, taken: Array) -> _State:
         frames = jax.tree.map(
-            lambda frames, *stacks: frames.write(list(stacks), write),
+            lambda frames, *stacks: frames.write(list(stacks), slot, taken),
             state.frames,
             *(self._to_stacks(x, 2) for x in _observations(steps)),
             is_leaf=_is_frames,
         )
-        return _State(frames, Dense().write(state.rest, _rest(steps), write))
+        return _State(frames, Dense().write(state.rest, _rest(steps), slot, taken))
 
     def evicted(self, state: _State, ring: Ring, added: int) -> Array:
         leaves = jax.tree.leaves(state.frames, _is_frames)
@@ -96,10 +111,12 @@ class Compact(Storage):
     def read(self, state: _State, ring: Ring, slot: Array) -> Transition:
         def observation(which: int) -> PyTree:
             def leaf(frames: Frames, axis: int) -> Array:
-                stack = frames.read(ring.env(slot), frames.back(ring, slot)[which])
-                return stack[0] if frames.stack == 1 else jnp.moveaxis(stack, 0, axis)
+                stack = frames.read(ring.env(slot), frames.back(ring, slot)[..., which])
+                if frames.stack == 1:
+                    return stack.squeeze(slot.ndim)
+                return jnp.moveaxis(stack, slot.ndim, axis if axis < 0 else slot.ndim + axis)
 
-            axes = self._per_leaf("axis", state.frames)
+            axes = self._per_leaf("axis", jax.tree.map(id, state.frames, is_leaf=_is_frames))
             return jax.tree.map(leaf, state.frames, axes, is_leaf=_is_frames)
 
         has_next = jax.tree.leaves(state.frames, _is_frames)[0].starts.shape[1] == 2
@@ -109,21 +126,20 @@ class Compact(Storage):
     def truncate(self, state: _State, slot: Array) -> _State:
         return state._replace(rest=Dense().truncate(state.rest, slot))
 
-    def export(self, state: _State, ring: Ring) -> tuple[dict[str, Array], dict[str, Pool]]:
-        columns, pools = Dense().export(state.rest, ring)
-        for path, frames in jax.tree.leaves_with_path(state.frames, _is_frames):
-            name = "step.obs" + jax.tree_util.keystr(path)
-            columns[name], pools[name] = frames.export(ring)
-        return columns, pools
+    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
+        starts = {name: frames.back(ring, slot) for name, frames in named_frames(state).items()}
+        return Dense().export(state.rest, ring, slot) | starts
 
-    def restore(
-        self, step: Transition, columns: dict[str, Array], pools: dict[str, Array]
-    ) -> _State:
-        raise NotImplementedError
+    def restore(self, state: _State, slot: Array, columns: dict[str, Array]) -> _State:
+        def leaf(name: str, frames: Frames) -> Frames:
+            starts = (-columns[name]).astype(jnp.uint32)  # the frames' clock is at 0
+            return dataclasses.replace(frames, starts=put(frames.starts, slot, starts))
+
+        return map_frames(leaf, state._replace(rest=Dense().restore(state.rest, slot, columns)))
 
     def _per_leaf(self, setting: str, obs: PyTree) -> PyTree:
         try:
-            return jax.tree.broadcast(getattr(self, setting), obs, is_leaf=_is_frames)
+            return jax.tree.broadcast(getattr(self, setting), obs)
         except ValueError:
             raise ValueError(
                 f"Compact's {setting}={getattr(self, setting)!r} does not fit the observation's "

@@ -1,35 +1,91 @@
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._arrays import put, take
 from jaxreplay._config import traced
-from jaxreplay._ring import Ring, Write
+from jaxreplay._ring import Ring
 from jaxreplay._spec import named_leaves
-from jaxreplay._storage.base import Pool, Storage
+from jaxreplay._storage.base import Storage
 from jaxreplay._types import Array, PyTree
+
+_SMALL = 256  # bytes; a larger leaf gains little from sharing a row
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    table: int
+    start: int
+    shape: tuple[int, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _State:
+    tables: list[Array]  # each [slots, width]
+    structure: object = dataclasses.field(metadata={"static": True})
+    places: tuple[_Place, ...] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def layout(self) -> PyTree:
+        return jax.tree.unflatten(self.structure, self.places)
 
 
 @traced()
 @dataclasses.dataclass(frozen=True)
 class Dense(Storage):
-    """One array `[slots, ...]` for each leaf."""
+    """Every step in full.
 
-    def init(self, step: PyTree, ring: Ring) -> PyTree:
-        return jax.tree.map(lambda x: jnp.zeros((ring.num_slots, *x.shape), x.dtype), step)
+    When steps are read `whole`, small leaves of one dtype share a row, which saves cache misses.
+    Views and hindsight read single leaves of many steps, and are faster with a table for each.
+    """
 
-    def write(self, state: PyTree, steps: PyTree, write: Write) -> PyTree:
-        return jax.tree.map(lambda column, rows: put(column, write.slot, rows), state, steps)
+    whole: bool = False
 
-    def read(self, state: PyTree, ring: Ring, slot: Array) -> PyTree:
-        return jax.tree.map(lambda column: take(column, slot), state)
+    def init(self, step: PyTree, ring: Ring) -> _State:
+        leaves, structure = jax.tree.flatten(step)
+        widths: dict[tuple[object, int | None], int] = {}
+        places = []
+        for number, leaf in enumerate(leaves):
+            shared = self.whole and leaf.size * leaf.dtype.itemsize <= _SMALL
+            table = leaf.dtype, None if shared else number
+            start = widths.setdefault(table, 0)
+            places.append(_Place(list(widths).index(table), start, leaf.shape))
+            widths[table] += leaf.size
+        tables = [jnp.zeros((ring.num_slots, n), dtype) for (dtype, _), n in widths.items()]
+        return _State(tables, structure, tuple(places))
 
-    def truncate(self, state: PyTree, slot: Array) -> PyTree:
-        return state._replace(truncated=put(state.truncated, slot, True))
+    def write(self, state: _State, steps: PyTree, slot: Array, taken: Array) -> _State:
+        rows: list[list[Array]] = [[] for _ in state.tables]
+        for place, leaf in zip(state.places, jax.tree.leaves(steps), strict=True):
+            rows[place.table].append(leaf.reshape(*slot.shape, -1))
+        tables = [
+            put(t, slot, jnp.concatenate(r, -1)) for t, r in zip(state.tables, rows, strict=True)
+        ]
+        return dataclasses.replace(state, tables=tables)
 
-    def export(self, state: PyTree, ring: Ring) -> tuple[dict[str, Array], dict[str, Pool]]:
-        return named_leaves(state), {}
+    def read(self, state: _State, ring: Ring, slot: Array) -> PyTree:
+        rows = [take(table, slot) for table in state.tables]
 
-    def restore(self, step: PyTree, columns: dict[str, Array], pools: dict[str, Array]) -> PyTree:
-        return jax.tree.unflatten(jax.tree.structure(step), map(columns.get, named_leaves(step)))
+        def leaf(place: _Place) -> Array:
+            flat = rows[place.table][..., place.start : place.start + math.prod(place.shape)]
+            return flat.reshape(slot.shape + place.shape)
+
+        return jax.tree.map(leaf, state.layout)
+
+    def truncate(self, state: _State, slot: Array) -> _State:
+        place, tables = state.layout.truncated, list(state.tables)
+        tables[place.table] = put(
+            tables[place.table], (slot, jnp.full_like(slot, place.start)), True
+        )
+        return dataclasses.replace(state, tables=tables)
+
+    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
+        return named_leaves(self.read(state, ring, slot))
+
+    def restore(self, state: _State, slot: Array, columns: dict[str, Array]) -> _State:
+        return self.write(
+            state, [columns[name] for name in named_leaves(state.layout)], slot, slot >= 0
+        )

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._arrays import NOWHERE, after, delayed, expand, put, take
-from jaxreplay._ring import Ring, Write
-from jaxreplay._storage.base import Pool
+from jaxreplay._ring import Ring
 from jaxreplay._types import Array
 
 
@@ -56,48 +55,43 @@ class Frames:
         clock = take(self.clock, ring.env(slot))
         return (clock[..., None] - take(self.starts, slot)).astype(jnp.int32)
 
+    def row(self, env: Array, back: Array) -> Array:
+        """Where in the pool the frame lies that was written `back` frames ago."""
+        return env * self.length + (take(self.head, env) - back) % self.length
+
     def read(self, env: Array, back: Array) -> Array:
-        """The stack that began `back` frames ago."""
-        columns = take(self.head, env) - back + jnp.arange(self.stack, dtype=jnp.int32)
-        return take(self.pool, env * self.length + columns % self.length)
+        """`[..., stack, *frame]`: the stacks that began `back` frames ago."""
+        within = lax.broadcasted_iota(jnp.int32, (*back.shape, self.stack), back.ndim)
+        return take(self.pool, self.row(env[..., None], back[..., None] - within))
 
-    def write(self, stacks: list[Array], write: Write) -> "Frames":
+    def write(self, stacks: list[Array], slot: Array, taken: Array) -> "Frames":
         """Store each step's `stacks`, which are `[time, envs, stack, *frame]`."""
-        envs = len(self.head)
-        env = jnp.arange(envs, dtype=jnp.int32)
-        costs = jnp.stack(self._costs(stacks, write.taken), 1)  # [time, stacks per step, envs]
-        costs = jnp.where(write.taken[:, None], costs, 0)
-        ends = lax.cumsum(costs.reshape(-1, envs)).reshape(costs.shape)
-        total = after(ends[-1, -1], write.slot)
-
-        pool, within = self.pool, jnp.arange(-self.stack, 0, dtype=jnp.int32)[None, None]
-        for i, frames in enumerate(stacks):
-            place = ends[:, i, :, None] + within
-            new = within >= -costs[:, i, :, None]
-            survives = total[None, :, None] - place <= self.length
-            column = (self.head[None, :, None] + place) % self.length
-            row = jnp.where(new & survives, env[None, :, None] * self.length + column, NOWHERE)
-            pool = put(pool, row, frames)
-
+        costs = jnp.stack(self._costs(stacks, taken), 1)  # [time, stacks per step, envs]
+        costs = jnp.where(taken[:, None], costs, 0)
+        ends = lax.cumsum(costs.reshape(-1, len(self.head))).reshape(costs.shape)
+        total = after(ends[-1, -1], slot)
         starts = self.clock[None, None] + (ends - self.stack).astype(jnp.uint32)
-        return Frames(
-            pool,
-            (self.head + total) % self.length,
-            self.clock + total.astype(jnp.uint32),
-            put(self.starts, write.slot, starts.swapaxes(1, 2)),
-            self.stack,
+        moved = dataclasses.replace(
+            self,
+            head=(self.head + total) % self.length,
+            clock=self.clock + total.astype(jnp.uint32),
+            starts=put(self.starts, slot, starts.swapaxes(1, 2)),
         )
 
-    def export(self, ring: Ring) -> tuple[Array, Pool]:
-        needed = self.back(ring, ring.slot(ring.envs, ring.size - 1))[:, 0]
-        pool = Pool(self.pool, self.head, jnp.where(ring.size > 0, needed, 0))
-        return self.back(ring, ring.slots), pool
+        env = jnp.arange(len(self.head), dtype=jnp.int32)[None, :, None]
+        from_end = jnp.arange(self.stack, 0, -1, dtype=jnp.int32)[None, None]
+        pool = self.pool
+        for i, frames in enumerate(stacks):
+            back = (total[None] - ends[:, i])[..., None] + from_end
+            keep = (from_end <= costs[:, i, :, None]) & (back <= self.length)
+            pool = put(pool, jnp.where(keep, moved.row(env, back), NOWHERE), frames)
+        return dataclasses.replace(moved, pool=pool)
 
     def _costs(self, stacks: list[Array], taken: Array) -> list[Array]:
         """How many new frames each stack needs."""
         time, envs = taken.shape
         env = jnp.arange(envs, dtype=jnp.int32)
-        previous = jax.vmap(self.read, (0, None))(env, jnp.int32(self.stack))[None]
+        previous = self.read(env, jnp.full_like(env, self.stack))[None]
         if time > 1:
             rows = jnp.arange(time, dtype=jnp.int32)[:, None]
             row = delayed(lax.cummax(jnp.where(taken, rows, -1)), -1)

@@ -12,9 +12,9 @@ class Window(NamedTuple):
     """The steps around a drawn one, by their offset from it."""
 
     # Read whole steps freely: XLA drops the leaves that go unused.
-    read: Callable[[Array], PyTree]
+    read: Callable[[Array | int], PyTree]
     # How many steps of the episode lie before and after the one at an offset.
-    extent: Callable[[Array], tuple[Array, Array]]
+    extent: Callable[[Array | int], tuple[Array, Array]]
     # How many steps the ring holds before and after the drawn one, in whatever episode.
     held: tuple[Array, Array]
 

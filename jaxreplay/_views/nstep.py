@@ -39,10 +39,10 @@ class NStep(View):
         return 0, min(self.n, ring_length) - 1
 
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[NStepTransition, Array]:
-        return self.fold_at(jnp.int32(0), window, noise, ring_length), jnp.bool_(True)
+        return self.fold_at(0, window, noise, ring_length), jnp.bool_(True)
 
     def fold_at(
-        self, start: Array, window: Window, noise: Noise, ring_length: int
+        self, start: Array | int, window: Window, noise: Noise, ring_length: int
     ) -> NStepTransition:
         most = min(self.n, ring_length)
         steps = jnp.minimum(window.extent(start)[1] + 1, most)

@@ -56,7 +56,7 @@ class Sequence(View):
         return self.burn_in, self.length - 1 + beyond
 
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[PyTree, Array]:
-        before, after = window.held if self.cross_episodes else window.extent(jnp.int32(0))
+        before, after = window.held if self.cross_episodes else window.extent(0)
         wanted = jnp.arange(-self.burn_in, self.length, dtype=jnp.int32)
         real = jnp.clip(wanted, -before, after)
 
