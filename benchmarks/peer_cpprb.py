@@ -1,0 +1,85 @@
+"""cpprb, called from Python with NumPy arrays."""
+
+import cpprb as library
+import jax
+import numpy as np
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted, rows
+
+
+def _fields(step):
+    return {name: value for name, value in step._asdict().items() if value is not None}
+
+
+def _layout(example):
+    return {name: {"shape": x.shape or 1, "dtype": x.dtype} for name, x in example.items()}
+
+
+def cpprb(work, prioritized=True):
+    layout = _layout(_fields(work.example()))
+    if prioritized:
+        buffer = library.PrioritizedReplayBuffer(work.capacity, layout, alpha=ALPHA)
+    else:
+        buffer = library.ReplayBuffer(work.capacity, layout)
+    for block in work.filling():
+        buffer.add(**_fields(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), block)))
+
+    def cycle(step):
+        buffer.add(**step)
+        if prioritized:
+            batch = buffer.sample(work.batch, beta=BETA)
+            buffer.update_priorities(batch["indexes"], np.abs(batch["reward"]))
+        else:
+            buffer.sample(work.batch)
+
+    return interpreted(cycle, [_fields(step) for step in rows(work.steps())])
+
+
+def cpprb_frames(work):
+    """Its frame compression needs consecutive steps, so it gets the episodes one by one."""
+    layout = _layout(_fields(work.example()._replace(next_obs=None)))
+    buffer = library.ReplayBuffer(work.capacity, layout, next_of="obs", stack_compress="obs")
+    stream = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), work.steps())
+    episodes = rows(jax.tree.map(lambda x: x.reshape(work.envs, -1, *x.shape[1:]), stream))
+    while buffer.get_stored_size() < work.capacity:
+        for episode in episodes:
+            buffer.add(**_fields(episode))
+            buffer.on_episode_end()
+
+    def cycle(steps):
+        buffer.add(**steps)
+        if steps["truncated"][-1]:
+            buffer.on_episode_end()
+        buffer.sample(work.batch)
+
+    assert work.cycles % work.envs == 0, "an episode must end where an add does"
+    groups = rows(jax.tree.map(lambda x: x.reshape(-1, work.envs, *x.shape[1:]), stream))
+    return interpreted(cycle, [_fields(steps) for steps in groups])
+
+
+def cpprb_hindsight(work):
+    """It relabels on add, and keeps five rows for each step."""
+
+    def flat(obs):
+        return np.concatenate([obs["observation"], obs["achieved_goal"]], axis=-1)
+
+    def reward(next_obs, action, goal):
+        return -(np.linalg.norm(next_obs[:, -3:] - goal, axis=1) > THRESHOLD).astype(np.float32)
+
+    steps = work.steps(EPISODE)
+    goals = steps.obs["desired_goal"][0]
+    steps = _fields(steps._replace(obs=flat(steps.obs), next_obs=flat(steps.next_obs), reward=None))
+    buffer = library.HindsightReplayBuffer(
+        5 * work.capacity,
+        _layout({name: x[0, 0] for name, x in steps.items()}),
+        EPISODE,
+        reward,
+        goal_func=lambda obs: obs[:, -3:],
+        goal_shape=(3,),
+        action="action",
+        prioritized=False,
+    )
+    while buffer.get_stored_size() < 5 * work.capacity:
+        for env, goal in enumerate(goals):
+            buffer.add(**{name: x[:, env] for name, x in steps.items()})
+            buffer.on_episode_end(goal)
+    return interpreted(buffer.sample, [work.batch] * work.cycles)

@@ -1,0 +1,40 @@
+"""Goal ranking in vectorised NumPy, for episodes of one fixed length."""
+
+import jax
+import numpy as np
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted
+
+
+def numpy_goal_ranking(work):
+    rng = np.random.default_rng(0)
+    episodes = work.capacity // EPISODE
+    data = jax.tree.map(
+        lambda x: np.resize(x.swapaxes(0, 1), (episodes, EPISODE, *x.shape[2:])),
+        work.steps(EPISODE),
+    )
+    step_of, goal_of = np.triu_indices(EPISODE)
+    errors = np.ones((episodes, len(step_of)), np.float32)
+    masses, episode_masses = errors.copy(), np.ones(episodes)
+
+    def cycle(_):
+        ends = np.cumsum(episode_masses)
+        episode = np.searchsorted(ends, rng.random(work.batch) * ends[-1])
+        pair_ends = np.cumsum(masses[episode], axis=1)
+        pair = (pair_ends < rng.random((work.batch, 1)) * pair_ends[:, -1:]).sum(1)
+        chance = episode_masses[episode] / ends[-1] * masses[episode, pair] / pair_ends[:, -1]
+        weight = (episodes * len(step_of) * chance) ** -BETA
+        weight /= weight.max()
+
+        batch = jax.tree.map(lambda x: x[episode, step_of[pair]], data)
+        new = rng.random(work.batch) < 0.8
+        episode, pair = episode[new], pair[new]
+        goal = data.next_obs["achieved_goal"][episode, goal_of[pair]]
+        batch.obs["desired_goal"][new] = batch.next_obs["desired_goal"][new] = goal
+        distance = np.linalg.norm(batch.next_obs["achieved_goal"][new] - goal, axis=1)
+        batch.reward[new] = -1.0 * (distance > THRESHOLD)
+
+        errors[episode, pair] = np.abs(batch.reward[new]) + 1e-6
+        masses[episode, pair] = errors[episode, pair] ** ALPHA
+        episode_masses[episode] = errors[episode].mean(1) ** ALPHA
+
+    return interpreted(cycle, range(20))

@@ -1,0 +1,125 @@
+"""The data that every contender gets, and the loops that drive them."""
+
+import dataclasses
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreplay as jxr
+
+ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
+EPISODE = 50
+THRESHOLD = 0.05  # of the sparse reward
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    capacity: int = 2**20
+    envs: int = 16
+    batch: int = 256
+    seeds: int | None = None
+    cycles: int = 200  # per timed run; a multiple of the episode, so that runs can repeat
+    episode: int = EPISODE
+    kind: str = "floats"  # or "goals", or "pixels"
+
+    @property
+    def length(self):
+        return self.capacity // self.envs
+
+    def steps(self, count=None):
+        """NumPy leaves `[count, envs, ...]` that may be added again and again."""
+        count = count or self.cycles
+        rng = np.random.default_rng(0)
+
+        def floats(*shape):
+            return rng.standard_normal((count, self.envs, *shape), np.float32)
+
+        truncated = np.zeros((count, self.envs), bool)
+        truncated[self.episode - 1 :: self.episode] = True
+        if self.kind == "pixels":
+            frames = rng.integers(0, 256, (count + 4, self.envs, 84, 84), np.uint8)
+            stacks = np.stack([frames[i : i + count + 1] for i in range(4)], axis=-1)
+            obs, next_obs = stacks[:-1], stacks[1:]
+        elif self.kind == "goals":
+            obs, next_obs = (
+                {"observation": floats(25), "achieved_goal": floats(3), "desired_goal": floats(3)}
+                for _ in range(2)
+            )
+        else:
+            obs, next_obs = floats(17), floats(17)
+        return jxr.Transition(obs, floats(6), floats(), next_obs, truncated & False, truncated)
+
+    def filling(self):
+        """Blocks of steps that fill a buffer."""
+        block = self.steps(self.cycles if self.kind == "pixels" else 16 * EPISODE)
+        count = len(block.reward)
+        if count > self.length:
+            count = self.length // 2
+            block = jax.tree.map(lambda x: x[:count], block)
+        return itertools.repeat(block, self.length // count + 1)
+
+    def example(self):
+        return jax.tree.map(lambda x: x[0, 0], self.steps(1))
+
+
+def compiled(work, state, cycle):
+    """A run of `cycle(state, step, key) -> (state, batch)` as one donated scan.
+
+    Every element of every batch flows into the result, so the compiler can drop nothing.
+    """
+
+    def absorb(total, leaf):
+        return total ^ leaf if leaf.dtype == bool else total + leaf
+
+    def scan(state, keys, steps):
+        def body(carry, inputs):
+            state, batch = cycle(carry[0], *inputs)
+            return (state, jax.tree.map(absorb, carry[1], batch)), None
+
+        batch = jax.eval_shape(cycle, state, *jax.tree.map(lambda x: x[0], (steps, keys)))[1]
+        return jax.lax.scan(body, (state, jax.tree.map(jnp.zeros_like, batch)), (steps, keys))[0]
+
+    steps = jax.device_put(work.steps())
+    if work.seeds:
+        state = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), state)
+        scan = jax.vmap(scan)
+        steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
+    scan = jax.jit(scan, donate_argnums=0)
+    shape = (work.seeds, work.cycles) if work.seeds else work.cycles
+    runs = itertools.count()
+
+    def run():
+        nonlocal state
+        keys = jax.random.split(jax.random.key(next(runs)), shape).block_until_ready()
+        start = time.perf_counter()
+        state, _ = jax.block_until_ready(scan(state, keys, steps))
+        return (time.perf_counter() - start) / work.cycles
+
+    return run
+
+
+def interpreted(cycle, inputs, finish=lambda: None):
+    """A run of `cycle(input)` from a Python loop."""
+
+    def run():
+        start = time.perf_counter()
+        for item in inputs:
+            cycle(item)
+        finish()
+        return (time.perf_counter() - start) / len(inputs)
+
+    return run
+
+
+def rows(steps):
+    """Split `[time, ...]` leaves into a list of steps."""
+    count = len(jax.tree.leaves(steps)[0])
+    return [jax.tree.map(lambda x, t=t: x[t], steps) for t in range(count)]
+
+
+def fastest(runs):
+    """The quickest of several ways to use one library, after a trial of each."""
+    return min(runs, key=lambda run: min(run() for _ in range(4)))
