@@ -1,10 +1,13 @@
 """Experience replay for reinforcement learning in JAX."""
 
 from jaxreplay._buffer import Buffer
+from jaxreplay._checkpoint.io import load, save
 from jaxreplay._hindsight import Hindsight, sparse_reward
 from jaxreplay._samplers.goal_ranking import GoalRanking
 from jaxreplay._samplers.prioritized import Prioritized
 from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._sharded import Sharded
+from jaxreplay._stateful import Stateful
 from jaxreplay._storage.compact import Compact
 from jaxreplay._types import Batch, NStepTransition, Transition
 from jaxreplay._views.nstep import NStep
@@ -20,8 +23,12 @@ __all__ = [
     "NStepTransition",
     "Prioritized",
     "Sequence",
+    "Sharded",
+    "Stateful",
     "Transition",
     "Uniform",
+    "load",
+    "save",
     "sequence_priority",
     "sparse_reward",
 ]

@@ -13,6 +13,8 @@ NOWHERE = -1  # the index of a row that must not be written
 
 def take(array: Array, index: Array) -> Array:
     """Read along the first axis. `NOWHERE` reads row 0."""
+    if index.ndim and index.size == 1:  # two rows, for the reason given in `_rows`
+        return take(array, jnp.concatenate([index, index]))[:1]
     rest = tuple(range(index.ndim, index.ndim + array.ndim - 1))
     axes = lax.GatherDimensionNumbers(rest, collapsed_slice_dims=(0,), start_index_map=(0,))
     return lax.gather(array, index[..., None], axes, (1, *array.shape[1:]), mode="clip")
@@ -21,7 +23,8 @@ def take(array: Array, index: Array) -> Array:
 def _rows(array: Array, index: Array | tuple[Array, ...], values: Array | float) -> Any:
     """The arguments of a scatter, which has at least two rows.
 
-    XLA turns a scatter of one row into a read and a write, and then copies the array.
+    XLA turns a scatter or gather of one row into slices, which it moves so freely that it then
+    has to copy the array.
     """
     index = index if isinstance(index, tuple) else (index,)
     if index[0].size == 1:
@@ -46,17 +49,18 @@ def put_largest(array: Array, index: Array | tuple[Array, ...], values: Array) -
 
 
 def after(value: Array, *reads: PyTree) -> Array:
-    """Return the integers `value` unchanged, but only once `reads` have been computed.
+    """Return `value` unchanged, computed once, and only after `reads` have been.
 
     XLA copies a whole array when a read of it and a write to it are not ordered by data flow.
     Passing the write's position through here orders them. `lax.optimization_barrier` does not
-    on JAX 0.10, so this divides by a 1 that the compiler cannot see through. XLA also takes a
-    division for too costly to repeat, so it computes `value` once, not within each of its users.
+    on JAX 0.10, so this scatters nothing, to places that depend on `reads`. XLA cannot fuse a
+    scatter, which also keeps it from computing `value` anew within each of its users.
     """
-    flag = jnp.int32(0)
+    flag = jnp.bool_(False)
     for leaf in jax.tree.leaves(reads):
-        flag |= (leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)).astype(jnp.int32)
-    return lax.div(value, 1 + (lax.population_count(flag) >> 6))
+        flag ^= leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)
+    outside = jnp.full(2, value.size + flag.astype(jnp.int32))
+    return put(value.ravel(), outside, 0).reshape(value.shape)
 
 
 def count(mask: Array, axis: int | None = None) -> Array:
@@ -76,3 +80,16 @@ def delayed(rows: Array, first: int) -> Array:
 def expand(mask: Array, like: Array) -> Array:
     """Append axes to `mask` until it broadcasts against `like`."""
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
+
+
+def zero_unless(mask: Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(expand(mask, x), x, jnp.zeros_like(x)), tree)
+
+
+def bits(array: Array) -> Array:
+    """The array's bits as unsigned integers of at most 32 bits, with more axes if need be."""
+    if array.dtype == bool:
+        return array.astype(jnp.uint8)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], -1)
+    return lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")

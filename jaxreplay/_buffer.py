@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreplay import _checks
-from jaxreplay._arrays import NOWHERE, after, count, expand
-from jaxreplay._config import check_part, check_range, settle_whole, traced, whole
+from jaxreplay._arrays import NOWHERE, after, count, zero_unless
+from jaxreplay._config import check_part, describe, settle_whole, traced
 from jaxreplay._counter import Counter
 from jaxreplay._hindsight import Hindsight
 from jaxreplay._noise import Noise
@@ -85,8 +85,6 @@ class Buffer:
         check_part("hindsight", self.hindsight, Hindsight, "a Hindsight or None")
         check_part("view", self.view, View, "an NStep, a Sequence or None")
         check_part("storage", self.storage, Storage, "a Compact or None")
-        if self._envs * self._length > 2**30:
-            raise ValueError(f"capacity must be at most 2**30, got {self.capacity}.")
         if self.delay >= self._length:
             raise ValueError(
                 f"delay={self.delay} would withhold all {self._length} steps of each "
@@ -152,7 +150,7 @@ class Buffer:
             batch_size: A Python int.
             beta: Overrides the sampler's `beta`, so that it can follow a schedule.
         """
-        batch_size = check_sample(key, batch_size, beta)
+        batch_size = _checks.sample_arguments(key, batch_size, beta)
         return self._sample(state, key, batch_size, beta)
 
     def update_priorities(self, state: State, index: PyTree, priority: ArrayLike) -> State:
@@ -201,9 +199,8 @@ class Buffer:
         slots = state.ring.oldest(self._length)
         if self.num_envs is None:
             slots = slots[:, 0]
-        steps, held = self._storage.read(state.storage, state.ring, slots), slots >= 0
-        steps = jax.tree.map(lambda x: jnp.where(expand(held, x), x, jnp.zeros_like(x)), steps)
-        return state.spec.unpack(steps), held
+        steps = zero_unless(slots >= 0, self._storage.read(state.storage, state.ring, slots))
+        return state.spec.unpack(steps), slots >= 0
 
     @jax.jit
     def stats(self, state: State) -> Stats:
@@ -233,7 +230,7 @@ class Buffer:
 
     @property
     def _maker(self) -> _Maker:
-        parts = ", ".join(type(part).__name__ for part in (self.sampler, self._storage))
+        parts = ", ".join(describe(p, p.layout_settings) for p in (self.sampler, self._storage))
         return _Maker(f"{self._envs} rings of {self._length} steps, delay={self.delay}, {parts}")
 
     def _check(self, state: State) -> None:
@@ -257,6 +254,11 @@ class Buffer:
 
     @jax.jit
     def _init(self, example: PyTree) -> State:
+        if self._envs * self._length > 2**30:
+            raise ValueError(
+                f"One device holds at most 2**30 steps, got capacity={self.capacity}. "
+                "Lower it, or spread the buffer over devices with Sharded."
+            )
         spec = Spec.of(example)
         for part in self._episodic_parts + (["Compact"] if self._storage.needs_episodes else []):
             check_episodic(spec.step, part)
@@ -277,11 +279,10 @@ class Buffer:
         peers: Peers = _ALONE,
     ) -> State:
         self._check(state)
-        time = _checks.time_axis(steps) if has_time else 1
-        axes = ({"time": time} if has_time else {}) | self._axes
-        steps, where = state.spec.pack(steps, axes), _checks.mask(where, axes)
+        steps, where, axes = _checks.added(state.spec, steps, where, priority, self._axes, has_time)
+        time = axes.get("time", 1)
         if priority is not None:
-            priority = magnitude(_checks.per_step("priority", priority, axes))
+            priority = magnitude(priority)
         if not time:
             return state
         steps, where, priority = jax.tree.map(
@@ -289,7 +290,8 @@ class Buffer:
         )
 
         ends = steps.terminated | steps.truncated if state.ring.episodes else None
-        ring, write = state.ring.advance(where, ends, (steps, priority))
+        # Waiting for the sampler's state orders this write after all that an update has read.
+        ring, write = state.ring.advance(where, ends, (steps, priority, state.sampler))
         storage = self._storage.write(state.storage, steps, write.slot, write.taken)
         evicted = self._storage.evicted(storage, ring, time)
         if evicted is not None:
@@ -373,21 +375,14 @@ class Buffer:
             mean_reward = peers.sum(total) / nonzero(size).astype(float)
         masses = self.sampler.masses(state.sampler, ring)
         masses /= nonzero(peers.max(masses.max()))  # or their squares could overflow
+        mass, square = peers.sum(masses.sum()), peers.sum((masses**2).sum())
         return Stats(
             size=size,
             is_full=size == ring.num_slots * peers.count,
             steps_added=peers.sum(ring.clock.total()),
             mean_reward=mean_reward,
             max_priority=peers.max(self.sampler.max_priority(state.sampler)),
-            effective_sample_size=peers.sum(masses.sum()) ** 2
-            / nonzero(peers.sum(masses @ masses)),
+            effective_sample_size=mass**2 / nonzero(square),
             nonfinite_updates=peers.sum(state.nonfinite.total()),
             stale_updates=peers.sum(state.stale.total()),
         )
-
-
-def check_sample(key: Array, batch_size: int, beta: Scalar | None) -> int:
-    _checks.key(key)
-    if beta is not None:
-        check_range("beta", beta, 1)
-    return whole("batch_size", batch_size, 1)

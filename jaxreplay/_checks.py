@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._types import Array, PyTree
+from jaxreplay._config import check_range, whole
+from jaxreplay._spec import Spec
+from jaxreplay._types import Array, PyTree, Scalar
 
 
 def unlisted(value: Any) -> Any:
@@ -14,9 +16,22 @@ def unlisted(value: Any) -> Any:
     return jnp.asarray(value) if isinstance(value, list | tuple) else value
 
 
-def time_axis(steps: PyTree) -> int:
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(steps)]
-    return next((shape[0] for shape in shapes if shape), 1)
+def added(
+    spec: Spec,
+    steps: PyTree,
+    where: Array | None,
+    priority: Array | None,
+    axes: dict[str, int],
+    has_time: bool,
+) -> tuple[PyTree, Array, dict[str, int]]:
+    """Check what `add` or `extend` got. Returns the steps to store, a mask and the leading axes."""
+    if has_time:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(steps)]
+        axes = {"time": next((shape[0] for shape in shapes if shape), 1)} | axes
+    steps = spec.pack(steps, axes)
+    if priority is not None:
+        per_step("priority", priority, axes)
+    return steps, mask(where, axes), axes
 
 
 def per_step(name: str, value: Array, axes: dict[str, int]) -> Array:
@@ -46,7 +61,7 @@ def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
     return priority.reshape(-1)
 
 
-def key(value: Any) -> None:
+def _key(value: Any) -> None:
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (shape == () if typed else dtype == np.uint32 and np.ndim(value) == 1):
@@ -54,6 +69,14 @@ def key(value: Any) -> None:
         raise TypeError(
             f"sample(state, key, batch_size) needs one key from jax.random.key, got {got}."
         )
+
+
+def sample_arguments(key: Array, batch_size: int, beta: Scalar | None) -> int:
+    """Returns the batch size as an int."""
+    _key(key)
+    if beta is not None:
+        check_range("beta", beta, 1)
+    return whole("batch_size", batch_size, 1)
 
 
 def instance(name: str, value: Any, kind: type, source: str) -> None:

@@ -83,3 +83,8 @@ def check_part(name: str, value: Any, interface: type, expected: str) -> None:
     if value is not None and not isinstance(value, interface):
         fix = f" Write {value.__name__}(...)." if isinstance(value, type) else ""
         raise TypeError(f"{name} must be {expected}, got {value!r}.{fix}")
+
+
+def describe(part: Any, settings: tuple[str, ...]) -> str:
+    values = ", ".join(f"{name}={getattr(part, name)!r}" for name in settings)
+    return f"{type(part).__name__}({values})"

@@ -84,7 +84,7 @@ class Hindsight:
         """The window as it would be had `goal_step`'s outcome been the goal."""
         goal = self._achieved(goal_step.next_obs)
 
-        def read(offset: Array) -> Transition:
+        def read(offset: Array | int) -> Transition:
             stored = window.read(offset)
             return jax.tree.map(
                 lambda new, old: old if new is old else jnp.where(relabeled, new, old),
@@ -144,13 +144,16 @@ def _check_key(obs: PyTree, key: str, callback: str) -> None:
 
 def _call(name: str, callback: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return callback(*arguments)
+        result = callback(*arguments)
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             f"{name} cannot be traced: it runs inside jit, so it must use jax.numpy, with "
             "jnp.where in place of `if`. An environment's compute_reward is NumPy code; for the "
             "usual distance reward, pass jaxreplay.sparse_reward(threshold)."
         ) from error
+    if result is None:
+        raise TypeError(f"{name} returned None. Make it return its result.")
+    return result
 
 
 def _fit(name: str, result: PyTree, stored: PyTree) -> PyTree:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxreplay._types import Array
 
@@ -27,6 +26,13 @@ def threefry(key: Array, x: Array, y: Array) -> Array:
             y = x ^ (y << turn | y >> (32 - turn))
         x, y = x + words[group % 3], y + words[(group + 1) % 3] + np.uint32(group)
     return x ^ y
+
+
+def _high_product(a: Array, b: Array) -> Array:
+    """The upper 32 bits of `a * b`. On JAX 0.10, `lax.mulhi` does not compile under sharding."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 
 
 class Noise(NamedTuple):
@@ -58,5 +64,5 @@ class Noise(NamedTuple):
         high, low = self.bits(), self.bits()
         bound = jnp.broadcast_to(bound, high.shape).astype(jnp.uint32)
         fraction = high * bound
-        carry = fraction + lax.mulhi(low, bound) < fraction
-        return (lax.mulhi(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+        carry = fraction + _high_product(low, bound) < fraction
+        return (_high_product(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)

@@ -4,6 +4,7 @@ import abc
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring, Write
@@ -49,7 +50,8 @@ class Sampler(abc.ABC):
     needs_episodes: ClassVar[bool] = False
     picks_goals: ClassVar[bool] = False
     prioritized: ClassVar[bool] = False  # whether priorities mean anything to it
-    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that its state depends on
+    layout_settings: ClassVar[tuple[str, ...]] = ()  # those that shape its state
+    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that give a checkpoint its meaning
 
     def init(self, ring: Ring) -> Any:
         return None
@@ -109,7 +111,7 @@ class Sampler(abc.ABC):
 def magnitude(priority: Array) -> Array:
     """`|priority|` in float32. What was finite stays finite, and what was not becomes NaN."""
     priority = jnp.abs(priority.astype(float))
-    capped = jnp.minimum(priority, float(jnp.finfo(jnp.float32).max))
+    capped = jnp.minimum(priority, float(np.finfo(np.float32).max))
     return jnp.where(jnp.isfinite(priority), capped, jnp.nan).astype(jnp.float32)
 
 

@@ -67,6 +67,7 @@ class GoalRanking(Sampler):
     epsilon: Scalar = 1e-6
 
     needs_episodes = picks_goals = prioritized = True
+    layout_settings = ("max_episode_length",)
     saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
 
     def __post_init__(self) -> None:

@@ -50,6 +50,7 @@ class Prioritized(Sampler):
     initial: Literal["max_seen", "max_stored"] = "max_seen"
 
     prioritized = True
+    layout_settings = ("normalize", "initial")
     saved_settings = ("alpha", "epsilon")
 
     def __post_init__(self) -> None:
@@ -112,7 +113,7 @@ class Prioritized(Sampler):
             reference = peers.sum(total) / nonzero(peers.sum(steps))
         else:
             least = jnp.min(mass) if state.mins is None else state.mins.root
-            reference = peers.min(jnp.where(total > 0, least, jnp.finfo(jnp.float32).max))
+            reference = peers.min(jnp.where(total > 0, least, np.finfo(np.float32).max))
         weight = power(reference / nonzero(mass), self.beta if beta is None else beta)
         return Draw(slot, mass > 0, mass / nonzero(total), weight * peers.share(total))
 

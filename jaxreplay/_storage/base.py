@@ -9,7 +9,8 @@ from jaxreplay._types import Array, PyTree
 
 class Storage(abc.ABC):
     needs_episodes: ClassVar[bool] = False
-    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that its state depends on
+    layout_settings: ClassVar[tuple[str, ...]] = ()  # those that shape its state
+    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that give a checkpoint its meaning
 
     @abc.abstractmethod
     def init(self, step: PyTree, ring: Ring) -> Any: ...

@@ -67,7 +67,7 @@ class Compact(Storage):
     axis: PyTree = 0
 
     needs_episodes = True
-    saved_settings = ("frame_stack", "axis")
+    layout_settings = saved_settings = ("frame_stack", "axis")
 
     def __post_init__(self) -> None:
         for name, low in ("frame_stack", 1), ("axis", -64):

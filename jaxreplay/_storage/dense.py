@@ -1,5 +1,6 @@
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +47,7 @@ class Dense(Storage):
 
     def init(self, step: PyTree, ring: Ring) -> _State:
         leaves, structure = jax.tree.flatten(step)
-        widths: dict[tuple[object, int | None], int] = {}
+        widths: dict[tuple[Any, int | None], int] = {}
         places = []
         for number, leaf in enumerate(leaves):
             shared = self.whole and leaf.size * leaf.dtype.itemsize <= _SMALL

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, delayed, expand, put, take
+from jaxreplay._arrays import NOWHERE, after, bits, delayed, expand, put, take
 from jaxreplay._ring import Ring
 from jaxreplay._types import Array
 
@@ -23,11 +23,8 @@ def pool_length(ring_length: int, stack: int) -> int:
 
 def _same(a: Array, b: Array) -> Array:
     """Compare `[time, envs, ...]` by bits: 0.0 is not -0.0, and a NaN is itself."""
-    if jnp.iscomplexobj(a):
-        return _same(a.real, b.real) & _same(a.imag, b.imag)
-    if jnp.issubdtype(a.dtype, jnp.floating):
-        a, b = (lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in (a, b))
-    return jnp.all(a == b, axis=tuple(range(2, a.ndim)))
+    equal = bits(a) == bits(b)
+    return jnp.all(equal, axis=tuple(range(2, equal.ndim)))
 
 
 @jax.tree_util.register_dataclass
@@ -54,6 +51,11 @@ class Frames:
         """`[..., stacks per step]`: how many frames ago each stack of a step began."""
         clock = take(self.clock, ring.env(slot))
         return (clock[..., None] - take(self.starts, slot)).astype(jnp.int32)
+
+    def needed(self, ring: Ring) -> Array:
+        """`[envs]`: how many of the newest frames the held steps use."""
+        oldest = ring.slot(ring.envs, ring.size - 1)
+        return jnp.where(ring.size > 0, self.back(ring, oldest)[:, 0], 0)
 
     def row(self, env: Array, back: Array) -> Array:
         """Where in the pool the frame lies that was written `back` frames ago."""

@@ -1,0 +1,1 @@
+"""Checkpoints. The format is described in docs/checkpoints.md."""
