@@ -1,0 +1,100 @@
+"""Child processes for the tests. Run as a script, this is the child."""
+
+import contextlib
+import functools
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxreplay as jxr
+
+BUFFER = jxr.Buffer(4096, 4, sampler=jxr.Prioritized())
+STEP = np.zeros(256, np.int32)
+
+
+@contextlib.contextmanager
+def child(*arguments):
+    command = [sys.executable, __file__, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def pair(*arguments):
+    """Run two children that form one JAX job, and return the last line of each."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    flags = *arguments, "--coordinator", address, "--processes", 2, "--process-id"
+    with child(*flags, 0) as first, child(*flags, 1) as second:
+        outputs = [process.communicate(timeout=600)[0] for process in (first, second)]
+        assert first.returncode == second.returncode == 0
+    return [output.splitlines()[-1] for output in outputs]
+
+
+def stay_on_loopback():
+    """JAX's CPU collectives would otherwise listen on the address of the host's name."""
+    from jaxlib import _jax
+
+    make = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
+
+
+def filled(buffer, value):
+    steps = value + np.broadcast_to(np.arange(4)[:, None], (1024, 4, 256))
+    return buffer.extend(buffer.init(STEP), steps, priority=1 + steps[..., 0])
+
+
+def keep_saving(path, first):
+    from jaxreplay._checkpoint import io
+
+    io.BLOCK_BYTES = 2**19
+    for value in range(int(first), int(first) + 100):
+        state = filled(BUFFER, value)
+        print("saving", value, flush=True)
+        jxr.save(path, BUFFER, state)
+
+
+def share(path, _, address, *flags):
+    stay_on_loopback()
+    jax.config.update("jax_num_cpu_devices", 2)
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, int(flags[-1]), **options)
+    sharded = jxr.Sharded(BUFFER, jax.sharding.Mesh(jax.devices(), "data"))
+    for _ in range(2):  # the second save replaces the first
+        jxr.save(path, sharded, filled(sharded, 0))
+    print(summary(sharded, jxr.load(path, sharded, STEP)))
+
+
+@jax.jit
+def _summary(sharded, state):
+    batch = sharded.sample(state, jax.random.PRNGKey(0), 64)
+    stats = sharded.stats(sharded.update_priorities(state, batch.index, 9 * batch.data[:, 0]))
+    return (
+        stats.size,
+        stats.max_priority,
+        stats.effective_sample_size,
+        (batch.weight * batch.data[:, 0].astype(float)).mean(),
+    )
+
+
+def summary(sharded, state):
+    return " ".join(f"{float(x):.5g}" for x in _summary(sharded, state))
+
+
+def example(script, *flags):
+    stay_on_loopback()
+    sys.argv = [script, *flags]
+    sys.path.insert(0, str(Path(script).parent))
+    runpy.run_path(script, run_name="__main__")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

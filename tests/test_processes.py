@@ -1,0 +1,49 @@
+"""What takes real processes: kills during a save, and one buffer across two of them."""
+
+import time
+
+import jax
+import numpy as np
+import pytest
+from history import assert_equal
+from processes import BUFFER, STEP, child, filled, pair, summary
+
+import jaxreplay as jxr
+
+pytest.importorskip("orbax.checkpoint")
+pytestmark = pytest.mark.slow
+
+
+def kill_when(path, first, saves, pattern):
+    """Let `saves` saves finish, then kill the next once a new path matches. Returns its value."""
+    with child("keep_saving", path, first) as process:
+        for _ in range(saves + 1):
+            value = int(process.stdout.readline().split()[1])
+        before = set(path.glob(pattern))
+        while process.poll() is None and set(path.glob(pattern)) <= before:
+            time.sleep(0.001)
+        process.kill()
+        rest = process.stdout.read().split()
+    return int(rest[-1]) if rest else value
+
+
+def test_a_kill_during_save_leaves_the_previous_checkpoint(tmp_path):
+    kill_when(tmp_path, 0, saves=0, pattern="*")
+    with pytest.raises(FileNotFoundError, match="no save there finished"):
+        jxr.load(tmp_path, BUFFER, STEP)
+
+    interrupted = 0
+    for first, pattern in (100, "*"), (200, "*-data-*/*-4"), (300, "*-data-*/1-0"):
+        value = kill_when(tmp_path, first, saves=1, pattern=pattern)
+        state = jxr.load(tmp_path, BUFFER, STEP)
+        loaded = int(np.asarray(BUFFER.contents(state)[0]).min())
+        assert loaded in (value - 1, value)
+        assert_equal(state, filled(BUFFER, loaded))
+        interrupted += loaded < value
+    assert interrupted >= 2
+
+
+def test_two_processes_share_a_buffer_and_its_checkpoint(tmp_path):
+    sharded = jxr.Sharded(BUFFER, jax.sharding.Mesh(jax.devices(), "data"))
+    assert pair("share", tmp_path) == [summary(sharded, filled(sharded, 0))] * 2
+    assert_equal(jxr.load(tmp_path, BUFFER, STEP), filled(BUFFER, 0))

@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxreplay._segment_tree import SegmentTree
+
+put = jax.jit(lambda tree, leaf, mass: tree.set((leaf, mass), largest=True))
+
+
+@pytest.mark.parametrize("size", [1, 8, 9, 600])
+@pytest.mark.parametrize("kind", ["sum", "min", "max"])
+def test_root_and_leaves_follow_a_plain_array(kind, size):
+    rng, tree, plain = np.random.default_rng(size), SegmentTree.empty(kind, size), np.zeros(size)
+    for _ in range(30):
+        leaf, mass = rng.integers(-1, size, 20), rng.integers(0, 50, 20).astype(np.float32)
+        tree = put(tree, leaf, mass)
+        for i in set(leaf) - {-1}:
+            plain[i] = mass[leaf == i].max()
+        least = plain[plain > 0].min(initial=np.inf)
+        assert tree.root == {"sum": plain.sum(), "min": least, "max": plain.max()}[kind]
+        assert tree.leaves.tolist() == plain.tolist()
+
+
+def test_find_inverts_the_cumulative_mass():
+    mass = np.random.default_rng(0).integers(0, 4, 700).astype(np.float32)
+    tree = put(SegmentTree.empty("sum", 700), np.arange(700), mass)
+    low = np.arange(mass.sum(), dtype=np.float32)
+    found = tree.find(low, low + 1, jnp.full((tree.depth, len(low)), 0.5))
+    assert found.tolist() == np.repeat(np.arange(700), mass.astype(int)).tolist()
+
+
+@pytest.mark.parametrize("uniform", [0.0, 1.0])
+def test_a_descent_never_enters_zero_mass(uniform):
+    leaf, mass = np.array([70, 71, 300, 301]), np.float32([1e-9, 3e7, 0.1, 1e-30])
+    tree = put(SegmentTree.empty("sum", 700), leaf, mass)
+    edges = np.float32([-1, 0, 1e-9, 3e7, 3.1e7, np.inf])
+    low, high = (x.ravel() for x in np.meshgrid(edges, edges))
+    assert set(tree.find(low, high, jnp.full((tree.depth, 36), uniform)).tolist()) <= set(leaf)
