@@ -125,16 +125,21 @@ class Curve(NamedTuple):
         return float(np.median(self.scores[-1]))
 
 
-def train(agent, seeds, epochs, label, checkpoints=None, stop_at=np.inf):
+def train(agent, seeds, epochs, label, **options):
     """Run `agent.init(key)`, then `agent.epoch(run) -> (run, score)`, for all seeds at once."""
     run = jax.jit(jax.vmap(agent.init))(jax.vmap(jax.random.key)(jnp.arange(seeds)))
     # Donating the run lets XLA write to the replay buffer in place.
     epoch = jax.jit(jax.vmap(agent.epoch), donate_argnums=0)
+    return run_epochs(run, epoch, epochs, label, **options)
+
+
+def run_epochs(run, epoch, epochs, label, checkpoints=None, stop_at=np.inf):
     run, log = checkpoints.resume(run) if checkpoints else (run, [])
     start = time.perf_counter() - (log[-1][1] if log else 0)
     with trange(len(log), epochs, desc=label, initial=len(log), total=epochs) as bar:
         for _ in bar:
             run, scores = epoch(run)
+            scores = np.atleast_1d(scores)
             log.append((scores.tolist(), time.perf_counter() - start))
             bar.set_postfix(median=f"{np.median(scores):.2f}")
             if checkpoints:

@@ -38,7 +38,7 @@ class DDPG:
         noise_key, coin, dice = jax.random.split(key, 3)
         noisy = jnp.clip(action + noise * jax.random.normal(noise_key, action.shape), -1, 1)
         anything = jax.random.uniform(dice, action.shape, minval=-1)
-        return jnp.where(jax.random.uniform(coin, (len(action), 1)) < random, anything, noisy)
+        return jnp.where(jax.random.uniform(coin, action[..., :1].shape) < random, anything, noisy)
 
     def value(self, params, obs, action):
         return common.mlp(params["critic"], jnp.concatenate([self.features(obs), action], -1))[:, 0]

@@ -39,13 +39,13 @@ def loss(params, target, batch):
 
 
 class DQN:
-    def __init__(self, env, epochs, sampler="prioritized", storage="dense"):
-        self.envs = Envs(*gymnax.make(env), NUM_ENVS)
+    def __init__(self, env, epochs, sampler="prioritized", storage="dense", num_envs=NUM_ENVS):
+        self.envs = Envs(*gymnax.make(env), num_envs)
         self.example = self.envs.example(action=0)
         self.hidden = ENVIRONMENTS[env]
         self.buffer = jxr.Buffer(
             capacity=100_000,
-            num_envs=NUM_ENVS,
+            num_envs=num_envs,
             sampler=SAMPLERS[sampler],
             view=jxr.NStep(3, gamma=0.99),
             storage=STORAGES[storage],
@@ -104,7 +104,7 @@ def main():
 
         settings["seeds"] = args.seeds
         checkpoints = Checkpoints(args.checkpoint, agent.buffer, agent.example, settings)
-    curve = common.train(agent, args.seeds, args.epochs, args.env, checkpoints)
+    curve = common.train(agent, args.seeds, args.epochs, args.env, checkpoints=checkpoints)
 
     steps = NUM_ENVS * ITERATIONS_PER_EPOCH
     common.plot(args.plot, {args.sampler: curve}, steps, args.env, "greedy return")

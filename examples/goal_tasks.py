@@ -42,7 +42,7 @@ class BitFlip(Environment):
 class Push(Environment):
     """Steer a round hand so that a puck ends up at the goal. It moves only when touched."""
 
-    STEPS, SPEED, CONTACT, TOLERANCE = 50, 0.08, 0.2, 0.08
+    STEPS, SPEED, CONTACT, TOLERANCE = 50, 0.08, 0.2, 0.05
 
     def __init__(self):
         self.reward = jxr.sparse_reward(self.TOLERANCE)
@@ -60,12 +60,12 @@ class Push(Environment):
             return puck + direction * (nearest + reach * (farthest - nearest))
 
         puck = jax.random.uniform(puck_key, (2,), minval=-0.3, maxval=0.3)
-        hand, goal = around(hand_key, 0.22, 0.35), around(goal_key, 0.25, 0.6)
+        hand, goal = around(hand_key, 0.22, 0.35), around(goal_key, 0.5, 0.9)
         obs = {"observation": hand, "achieved_goal": puck, "desired_goal": goal}
         return obs, State(obs, jnp.int32(0))
 
     def step_env(self, key, state, action, params):
-        hand = jnp.clip(state.obs["observation"] + self.SPEED * action, -1.2, 1.2)
+        hand = jnp.clip(state.obs["observation"] + self.SPEED * action, -1.5, 1.5)
         puck = state.obs["achieved_goal"]
         distance = jnp.linalg.norm(puck - hand)
         puck = jnp.where(

@@ -1,0 +1,92 @@
+"""Peak memory of a million Atari steps, and of saving and loading a 4 GB buffer."""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreplay as jxr
+
+ENVS = 16
+WIDE = jxr.Buffer(1e6, ENVS, sampler=jxr.Prioritized())
+WIDE_STEP = jxr.Transition(np.zeros(500), 0, 0.0, np.zeros(500), False, False)
+
+
+def report(what, state, start):
+    jax.block_until_ready(state)
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    print(
+        f"{what}: {time.perf_counter() - start:.1f} s, state {size / 1e9:.2f} GB, "
+        f"process peak {peak / 1e9:.2f} GB ({peak / size:.2f}x)"
+    )
+
+
+def atari(_):
+    """Episodes of 200 steps, with an add, a sample and an update for each step."""
+    parts = {"sampler": jxr.Prioritized(), "view": jxr.NStep(3, 0.99)}
+    buffer = jxr.Buffer(1e6, ENVS, storage=jxr.Compact(4, axis=-1), **parts)
+
+    def iterate(carry, t):
+        state, obs = carry
+        key, ends = jax.random.key(t), jnp.full(ENVS, t % 200 == 199)
+        frame = jnp.full((ENVS, 84, 84, 1), t % 251, jnp.uint8)
+        next_obs = jnp.concatenate([obs[..., 1:], frame], -1)
+        step = jxr.Transition(obs, jnp.zeros(ENVS, int), jnp.ones(ENVS), next_obs, ends, ends)
+        state = buffer.add(state, step)
+        batch = buffer.sample(state, key, 32)
+        errors = (batch.data.obs ^ batch.data.next_obs).max((1, 2, 3))
+        state = buffer.update_priorities(state, batch.index, errors)
+        return (state, jnp.where(ends[0], 255, next_obs)), None
+
+    start, obs = time.perf_counter(), jnp.zeros((ENVS, 84, 84, 4), jnp.uint8)
+    state = buffer.init(jxr.Transition(obs[0], 0, 0.0, obs[0], False, False))
+    fill = jax.jit(
+        lambda s: jax.lax.scan(iterate, (s, obs), jnp.arange(65_000))[0][0], donate_argnums=0
+    )
+    state = fill(state)
+    report(f"Atari, holding {int(buffer.size(state)):,} steps", state, start)
+
+
+def save(path):
+    rng, state = np.random.default_rng(0), WIDE.init(WIDE_STEP)
+    extend, zeros = jax.jit(WIDE.extend, donate_argnums=0), np.zeros((500, ENVS), int)
+    while not WIDE.can_sample(state, WIDE.capacity):
+        obs, next_obs = rng.random((2, 500, ENVS, 500), np.float32)  # does not compress
+        state = extend(state, jxr.Transition(obs, zeros, zeros, next_obs, zeros, zeros))
+    start = time.perf_counter()
+    jxr.save(path, WIDE, state)
+    report("save", state, start)
+
+
+def load(path):
+    start = time.perf_counter()
+    report("load", jxr.load(path, WIDE, WIDE_STEP), start)
+
+
+def main():
+    parts = {part.__name__: part for part in (atari, save, load)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "part", nargs="?", choices=parts, help="by default, each in its own process"
+    )
+    parser.add_argument("path", nargs="?", help="the checkpoint's folder")
+    args = parser.parse_args()
+    if args.part:
+        parts[args.part](args.path)
+        return
+    with tempfile.TemporaryDirectory() as path:
+        for part in parts:
+            subprocess.run([sys.executable, __file__, part, path], check=True)
+
+
+if __name__ == "__main__":
+    main()
