@@ -1,7 +1,6 @@
 """A buffer for Python loops."""
 
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,8 +9,19 @@ from jax.typing import ArrayLike
 from jaxreplay import _checks
 from jaxreplay._buffer import Buffer
 from jaxreplay._config import whole
+from jaxreplay._reset_watch import ResetWatch
 from jaxreplay._sharded import Sharded
-from jaxreplay._types import Array, Batch, PyTree, Scalar, Stats, Transition
+from jaxreplay._types import Array, Batch, PyTree, Scalar, Stats
+
+
+class _Writes(NamedTuple):
+    """The arguments of writes that wait to run, in this order, with the next call that reads.
+
+    A call into JAX costs more than such a write, so a cycle makes one call in place of three.
+    """
+
+    update: tuple[Any, ...] | None = None
+    add: tuple[Any, ...] | None = None
 
 
 class Stateful:
@@ -21,59 +31,76 @@ class Stateful:
 
     Attributes:
         buffer: The `Buffer` or `Sharded` that it wraps.
-        key: The key for the next `sample`. May be replaced.
+        key: The key for the next `sample`, as two uint32. Save it with the state to resume.
     """
 
     def __init__(self, buffer: Buffer | Sharded, example: PyTree, seed: int = 0) -> None:
         if not isinstance(buffer, Sharded):
             _checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
         self.buffer: Any = buffer
-        self.key = jax.random.key(whole("seed", seed, 0))
+        self.key = jax.random.PRNGKey(whole("seed", seed, 0))
         self.state = buffer.init(example)
-        self._resets = _ResetWatch()
+        self._resets = ResetWatch()
         settings = buffer.buffer if isinstance(buffer, Sharded) else buffer
         # Asking whether it is empty waits for the device, so ask only while it still could be.
         self._may_run_dry = settings.sampler.picks_goals or bool(
             settings.storage and settings.delay
         )
 
-        def sample(state: Any, key: Array, size: int, beta: Scalar | None) -> tuple[Array, Batch]:
-            key, now = jax.random.split(key)
-            return key, buffer.sample(state, now, size, beta)
+        self._checked: set[Any] = set()
 
-        self._sample = jax.jit(sample, static_argnums=2)
-        self._add, self._extend, self._update, self._end = (
+        def advance(state: Any, writes: _Writes) -> Any:
+            if writes.update is not None:
+                state = buffer.update_priorities(state, *writes.update)
+            if writes.add is not None:
+                state = buffer.add(state, *writes.add[:2], priority=writes.add[2])
+            return state
+
+        def sample(state: Any, writes: _Writes, key: Array, size: int, beta: Scalar | None) -> Any:
+            state = advance(state, writes)
+            # Sampling hashes the key, so counting gives fresh bits, and is cheaper than a split.
+            return state, key.at[0].add(1), buffer.sample(state, key, size, beta)
+
+        self._sample = jax.jit(sample, static_argnums=3, donate_argnums=0)
+        self._advance, self._extend, self._end = (
             jax.jit(method, donate_argnums=0)
-            for method in (buffer.add, buffer.extend, buffer.update_priorities, buffer.end_episodes)
+            for method in (advance, buffer.extend, buffer.end_episodes)
         )
 
     @property
     def state(self) -> Any:
         """The live state, for `save` or the pure methods. Assign to it to restore one.
 
-        The next write reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
+        The next call reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
         """
+        self._flush()
         return self._state
 
     @state.setter
     def state(self, state: Any) -> None:
         self._has_steps = bool(self.buffer.can_sample(state))
         self._state = state
+        self._waiting = _Writes()
 
     def add(
         self, step: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
     ) -> None:
         """As `Buffer.add`. The arrays may be reused as soon as it returns."""
-        step, where, priority = _snapshot(step, where, priority)
-        self._state = self._add(self._state, step, where, priority=priority)
-        self._resets.see(step, where)
+        arguments = _snapshot(step, where, priority)
+        on_device = self._check(_Writes(add=arguments))
+        if self._waiting.add:
+            self._flush()
+        self._waiting = _Writes(self._waiting.update, arguments)
+        if on_device:  # the caller may go on to donate them
+            self._flush()
+        self._resets.see(*arguments[:2])
 
     def extend(
         self, steps: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
     ) -> None:
         """As `Buffer.extend`. It compiles once for each length of the time axis."""
         steps, where, priority = _snapshot(steps, where, priority)
-        self._state = self._extend(self._state, steps, where, priority=priority)
+        self._state = self._extend(self.state, steps, where, priority=priority)
 
     def sample(self, batch_size: int, beta: Scalar | None = None) -> Batch:
         """As `Buffer.sample`, but it raises `ValueError` if nothing can be drawn."""
@@ -85,31 +112,49 @@ class Stateful:
             if len(self):
                 why = f"its {len(self)} steps wait for the delay, or for an episode to finish"
             raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
-        self.key, batch = self._sample(self._state, self.key, batch_size, beta)
+        result = self._sample(self._state, self._waiting, self.key, batch_size, beta)
+        (self._state, self.key, batch), self._waiting = result, _Writes()
         return batch
 
     def update_priorities(self, index: PyTree, priority: ArrayLike) -> None:
         """As `Buffer.update_priorities`."""
-        self._state = self._update(self._state, *_snapshot(index, priority))
+        writes = _Writes(update=_snapshot(index, priority))
+        self._check(writes)
+        self._flush()
+        self._waiting = writes
 
     def end_episodes(self, where: ArrayLike | None = None) -> None:
         """As `Buffer.end_episodes`."""
-        self._state = self._end(self._state, *_snapshot(None, where)[1:])
+        self._state = self._end(self.state, _snapshot(None, where)[1])
 
     def can_sample(self, min_size: int = 1) -> bool:
         """As `Buffer.can_sample`."""
-        return bool(self.buffer.can_sample(self._state, min_size))
+        return bool(self.buffer.can_sample(self.state, min_size))
 
     def contents(self) -> tuple[PyTree, Array]:
         """As `Buffer.contents`."""
-        return self.buffer.contents(self._state)
+        return self.buffer.contents(self.state)
 
     def stats(self) -> Stats:
         """As `Buffer.stats`."""
-        return self.buffer.stats(self._state)
+        return self.buffer.stats(self.state)
 
     def __len__(self) -> int:
-        return int(self.buffer.size(self._state))
+        return int(self.buffer.size(self.state))
+
+    def _flush(self) -> None:
+        if any(self._waiting):
+            writes, self._waiting = self._waiting, _Writes()
+            self._state = self._advance(self._state, writes)
+
+    def _check(self, writes: _Writes) -> bool:
+        """Raise now what the writes would raise later. Returns whether they hold JAX arrays."""
+        leaves, structure = jax.tree.flatten(writes)
+        kinds = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
+        if (structure, *kinds) not in self._checked:
+            self._advance.eval_shape(self._state, writes)
+            self._checked.add((structure, *kinds))
+        return any(isinstance(x, jax.Array) for x in leaves)
 
 
 def _snapshot(tree: PyTree, *arrays: Any) -> tuple[Any, ...]:
@@ -121,35 +166,3 @@ def _snapshot(tree: PyTree, *arrays: Any) -> tuple[Any, ...]:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return jax.tree.map(copy, (tree, *map(_checks.unlisted, arrays)))
-
-
-class _ResetWatch:
-    """Warns if the first truncated episodes all end on the observation that starts the next."""
-
-    def __init__(self) -> None:
-        self.left = 3
-        self.last: tuple[PyTree, Any] | None = None
-
-    def see(self, step: PyTree, where: Any) -> None:
-        if not self.left or not isinstance(step, Transition):
-            return
-        if isinstance(step.truncated, jax.Array) or step.next_obs is None:
-            self.left = 0  # looking would wait for the device
-            return
-        taken = np.asarray(True if where is None else where, bool)
-        if self.last is not None and (rows := self.last[1] & taken).any():
-            before, now = jax.tree.leaves(self.last[0]), jax.tree.leaves(step.obs)
-            pairs = zip(before, now, strict=False)
-            if not all(np.array_equal(np.asarray(a)[rows], np.asarray(b)[rows]) for a, b in pairs):
-                self.left = 0
-                return
-            self.left -= 1
-            if not self.left:
-                warnings.warn(
-                    "Truncated steps keep having a next_obs equal to the next episode's first obs, "
-                    "so it is probably the observation after the reset. Store the final "
-                    "observation instead, as jaxreplay.gymnasium.Collector does.",
-                    stacklevel=3,
-                )
-        cut = np.logical_and(step.truncated, np.logical_not(step.terminated))
-        self.last = (step.next_obs, cut & taken) if cut.shape == np.shape(cut & taken) else None

@@ -166,3 +166,18 @@ def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
     arguments = jax.eval_shape(buffer.init, np.ones(3)), jax.random.split(jax.random.key(0), 5)
     options = {"xla_cpu_copy_insertion_use_region_analysis": True}
     assert scratch(run, *arguments, compiler_options=options) < 2**20
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("sampler", ["three trees", "ranking"])
+def test_the_one_call_of_a_stateful_cycle(sampler, storage):
+    buffer = jxr.Buffer(2**22, 2, **SAMPLERS[sampler], hindsight=RELABEL, storage=STORAGES[storage])
+
+    def cycle(state, index, priority, step):
+        state = buffer.add(buffer.update_priorities(state, index, priority), step)
+        return state, buffer.sample(state, jax.random.key(0), 8)
+
+    state = jax.eval_shape(buffer.init, EXAMPLE)
+    index = jax.eval_shape(lambda s: buffer.sample(s, jax.random.key(0), 8).index, state)
+    step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE)
+    assert scratch(cycle, state, index, np.ones(8), step) < 2**20

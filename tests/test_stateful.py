@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from history import EXAMPLE, Source, assert_equal, hindsight
+from history import EXAMPLE, Source, assert_close, assert_equal, hindsight
 
 import jaxreplay as jxr
 
@@ -15,22 +15,37 @@ def cycle(replay, source):
     return batch
 
 
-def test_it_does_what_the_pure_methods_do():
-    replay, (steps, where) = jxr.Stateful(BUFFER, EXAMPLE, seed=3), Source(2).block(4)
-    replay.extend(steps, where, priority=steps.action)
-    replay.end_episodes([True, False])
-    batch = replay.sample(5)
-    replay.update_priorities(batch.index, [1, 2, 3, 4, 5])
-
-    state = BUFFER.extend(BUFFER.init(EXAMPLE), steps, where, priority=steps.action)
-    state = BUFFER.end_episodes(state, [True, False])
-    assert_equal(batch, BUFFER.sample(state, jax.random.split(jax.random.key(3))[1], 5))
-    state = BUFFER.update_priorities(state, batch.index, [1, 2, 3, 4, 5])
-    assert_equal(
-        (replay.state, replay.stats(), replay.contents()),
-        (state, BUFFER.stats(state), BUFFER.contents(state)),
+def test_calls_in_any_order_do_what_the_pure_methods_do():
+    replay, state, source = (
+        jxr.Stateful(BUFFER, EXAMPLE, seed=3),
+        BUFFER.init(EXAMPLE),
+        Source(2, skip=0),
     )
-    assert len(replay) == where.sum()
+    batch, keys = None, set()
+    for call in [
+        "add",
+        "sample",
+        *source.rng.choice(["add", "update", "sample"] * 4 + ["extend", "end"], 80),
+    ]:
+        steps, where = source.block(2)
+        if call == "sample":
+            keys.add(key := tuple(replay.key.tolist()))
+            assert_close(batch := replay.sample(4), BUFFER.sample(state, np.uint32(key), 4))
+            continue
+        method, arguments = {
+            "add": ("add", jax.tree.map(lambda x: x[0], (steps, where))),
+            "extend": ("extend", (steps, where)),
+            "update": (
+                "update_priorities",
+                (batch and batch.index, (9 * source.rng.random(4)).tolist()),
+            ),
+            "end": ("end_episodes", ([True, False],)),
+        }[call]
+        getattr(replay, method)(*arguments)
+        state = getattr(BUFFER, method)(state, *arguments)
+    assert_close(replay.state, state)
+    assert_close((replay.stats(), replay.contents()), (BUFFER.stats(state), BUFFER.contents(state)))
+    assert len(replay) == 12 and len(keys) > 15
 
 
 def test_a_steady_loop_neither_copies_nor_compiles(caplog):
@@ -43,11 +58,12 @@ def test_a_steady_loop_neither_copies_nor_compiles(caplog):
         return [x.unsafe_buffer_pointer() for x in jax.tree.leaves(replay.state) if x.size > 999]
 
     before = addresses()
-    cycle(replay, source)
+    for _ in range(2):
+        cycle(replay, source)
     with jax.log_compiles():
         for _ in range(5):
             cycle(replay, source)
-    assert addresses() == before and not caplog.records
+    assert not caplog.records and addresses() == before
 
 
 def test_the_caller_may_reuse_its_arrays():
