@@ -15,9 +15,10 @@ from jaxreplay._counter import Counter
 from jaxreplay._hindsight import Hindsight
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring
-from jaxreplay._samplers.base import Peers, Sampler, magnitude, nonzero
+from jaxreplay._samplers.base import Peers, Sampler, magnitude
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._spec import Spec, check_episodic
+from jaxreplay._stats import effective_size, mean_over_steps
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._types import Array, Batch, Index, PyTree, Scalar, Stats, Transition
@@ -366,23 +367,18 @@ class Buffer:
         return peers.sum(drawable) >= jnp.ceil(min_size).astype(jnp.int32)
 
     def _stats(self, state: State, peers: Peers) -> Stats:
-        ring, size = state.ring, peers.sum(self.size(state))
-        mean_reward = None
-        if isinstance(state.spec.step, Transition) and state.spec.step.reward is not None:
-            rewards = self._read(state, ring.slots).reward
-            rewards = [x.reshape(len(x), -1).astype(float) for x in jax.tree.leaves(rewards)]
-            total = jnp.concatenate(rewards, 1).mean(1).sum(where=ring.older(ring.slots) >= 0)
-            mean_reward = peers.sum(total) / nonzero(size).astype(float)
-        masses = self.sampler.masses(state.sampler, ring)
-        masses /= nonzero(peers.max(masses.max()))  # or their squares could overflow
-        mass, square = peers.sum(masses.sum()), peers.sum((masses**2).sum())
+        self._check(state)
+        ring, sampler = state.ring, self.sampler
+        is_transition = isinstance(state.spec.step, Transition)
+        rewards = self._read(state, ring.slots).reward if is_transition else None
+        size = peers.sum(self.size(state))
         return Stats(
             size=size,
             is_full=size == ring.num_slots * peers.count,
             steps_added=peers.sum(ring.clock.total()),
-            mean_reward=mean_reward,
-            max_priority=peers.max(self.sampler.max_priority(state.sampler)),
-            effective_sample_size=mass**2 / nonzero(square),
+            mean_reward=mean_over_steps(rewards, ring.older(ring.slots) >= 0, peers),
+            max_priority=peers.max(sampler.max_priority(state.sampler)),
+            effective_sample_size=effective_size(sampler.masses(state.sampler, ring), peers),
             nonfinite_updates=peers.sum(state.nonfinite.total()),
             stale_updates=peers.sum(state.stale.total()),
         )

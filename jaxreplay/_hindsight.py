@@ -129,9 +129,8 @@ class Hindsight:
         if self.set_desired is not None:
             return _fit("set_desired", _call("set_desired", self.set_desired, obs, goal), obs)
         _check_key(obs, "desired_goal", "set_desired")
-        obs = obs.copy()
-        obs["desired_goal"] = _fit("The achieved goal", goal, obs["desired_goal"])
-        return obs
+        goal = _fit("The achieved goal", goal, obs["desired_goal"])
+        return type(obs)({**obs, "desired_goal": goal})
 
 
 def _check_key(obs: PyTree, key: str, callback: str) -> None:

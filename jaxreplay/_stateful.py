@@ -40,8 +40,8 @@ class Stateful:
         self.buffer: Any = buffer
         self.key = jax.random.PRNGKey(whole("seed", seed, 0))
         self.state = buffer.init(example)
-        self._resets = ResetWatch()
         settings = buffer.buffer if isinstance(buffer, Sharded) else buffer
+        self._resets = ResetWatch(settings.num_envs)
         # Asking whether it is empty waits for the device, so ask only while it still could be.
         self._may_run_dry = settings.sampler.picks_goals or bool(
             settings.storage and settings.delay
@@ -56,12 +56,16 @@ class Stateful:
                 state = buffer.add(state, *writes.add[:2], priority=writes.add[2])
             return state
 
-        def sample(state: Any, writes: _Writes, key: Array, size: int, beta: Scalar | None) -> Any:
-            state = advance(state, writes)
+        def sample(state: Any, key: Array, size: int, beta: Scalar | None) -> tuple[Array, Batch]:
             # Sampling hashes the key, so counting gives fresh bits, and is cheaper than a split.
-            return state, key.at[0].add(1), buffer.sample(state, key, size, beta)
+            return key.at[0].add(1), buffer.sample(state, key, size, beta)
 
-        self._sample = jax.jit(sample, static_argnums=3, donate_argnums=0)
+        def cycle(state: Any, writes: _Writes, *arguments: Any) -> tuple[Any, Array, Batch]:
+            state = advance(state, writes)
+            return state, *sample(state, *arguments)
+
+        self._sample = jax.jit(sample, static_argnums=2)
+        self._cycle = jax.jit(cycle, static_argnums=3, donate_argnums=0)
         self._advance, self._extend, self._end = (
             jax.jit(method, donate_argnums=0)
             for method in (advance, buffer.extend, buffer.end_episodes)
@@ -71,7 +75,7 @@ class Stateful:
     def state(self) -> Any:
         """The live state, for `save` or the pure methods. Assign to it to restore one.
 
-        The next call reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
+        The next write reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
         """
         self._flush()
         return self._state
@@ -93,7 +97,8 @@ class Stateful:
         self._waiting = _Writes(self._waiting.update, arguments)
         if on_device:  # the caller may go on to donate them
             self._flush()
-        self._resets.see(*arguments[:2])
+        else:
+            self._resets.see(*arguments[:2])
 
     def extend(
         self, steps: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
@@ -112,8 +117,11 @@ class Stateful:
             if len(self):
                 why = f"its {len(self)} steps wait for the delay, or for an episode to finish"
             raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
-        result = self._sample(self._state, self._waiting, self.key, batch_size, beta)
-        (self._state, self.key, batch), self._waiting = result, _Writes()
+        if any(self._waiting):
+            result = self._cycle(self._state, self._waiting, self.key, batch_size, beta)
+            (self._state, self.key, batch), self._waiting = result, _Writes()
+        else:
+            self.key, batch = self._sample(self._state, self.key, batch_size, beta)
         return batch
 
     def update_priorities(self, index: PyTree, priority: ArrayLike) -> None:

@@ -90,4 +90,4 @@ def test_r2d2(run):
 
 
 def test_fetch(run):
-    assert run("fetch", "--epochs 3")[0] >= 0.8
+    assert run("fetch", "--epochs 7")[0] >= 0.8

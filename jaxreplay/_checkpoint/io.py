@@ -239,7 +239,8 @@ def _settings(buffer: Buffer) -> dict[str, Any]:
         for setting in part.saved_settings:
             for name, value in named_leaves(getattr(part, setting), setting).items():
                 # Samplers compute in float32, so 0.6 and float32(0.6) are one setting.
-                settings[name] = value if type(value) is int else float(str(np.float32(value)))
+                shortest = np.asarray(value, np.float32).astype(str).astype(float).tolist()
+                settings[name] = value if type(value) is int else shortest
     return settings
 
 

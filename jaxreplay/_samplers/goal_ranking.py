@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, count, delayed, put, put_largest, take
+from jaxreplay._arrays import NOWHERE, after, count, put, put_largest, take
 from jaxreplay._config import check_range, settle_whole, traced
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring, Write
@@ -108,13 +108,11 @@ class GoalRanking(Sampler):
             )
         assert write.ends is not None
         added = count(write.taken, 0)
-        # How many of this write's rows belong to episodes that have ended, so far.
-        finished = lax.cummax(jnp.where(write.ends, added[None] - write.age, 0))
-        start = jnp.where(finished > 0, finished, -state.next_position[None])
-        row_start = jnp.where(
-            delayed(finished, 0) > 0, delayed(start, 0), -state.next_position[None]
-        )
-        position = (added[None] - 1 - write.age - row_start) % self.max_episode_length
+        # Where each row's episode starts, counted in this write's rows; negative if earlier.
+        carried = -state.next_position[None]
+        next_start = lax.cummax(jnp.where(write.ends, added[None] - write.age, carried))
+        start = jnp.concatenate([carried, next_start[:-1]])
+        position = (added[None] - 1 - write.age - start) % self.max_episode_length
         closes = write.ends | (position == self.max_episode_length - 1)
         state = state._replace(
             errors=put(state.errors, write.slot, _UNSET),
@@ -122,7 +120,7 @@ class GoalRanking(Sampler):
             step_mass=put(state.step_mass, write.slot, _UNSET),
             position=put(state.position, write.slot, position),
             closes=put(state.closes, write.slot, closes),
-            next_position=(added - start[-1]) % self.max_episode_length,
+            next_position=(added - next_start[-1]) % self.max_episode_length,
         )
         gone = [write.slot] if evicted is None else [write.slot, evicted]
         return self._rank(state, ring, ring.released(write), gone)
