@@ -48,10 +48,12 @@ def main():
     for name, parts in PARTS.items():
         kind, cycles, compiles = "goals" if "hindsight" in parts else "floats", [], []
         for power in POWERS:
-            run = jaxreplay(Workload(2**power, kind=kind), **parts)
+            work = Workload(2**power, kind=kind)
+            run = jaxreplay(work, **parts)
             jax.clear_caches()
-            compiles.append(seconds(run)[0])  # with tracing, and one run
-            cycles.append(f"{1e6 * np.median([run() for _ in range(11)]):,.0f} µs")
+            first, steady = run(), np.median([run() for _ in range(11)])
+            compiles.append((first - steady) * work.cycles)  # with tracing
+            cycles.append(f"{1e6 * steady:,.0f} µs")
             del run
         times = f"{np.median(compiles):.1f} s | {load_time(parts, kind):.2f} s"
         print(f"| {name} | {' | '.join(cycles)} | {times} |", flush=True)

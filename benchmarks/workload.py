@@ -34,22 +34,20 @@ class Workload:
         count = count or self.cycles
         rng = np.random.default_rng(0)
 
-        def floats(*shape):
-            return rng.standard_normal((count, self.envs, *shape), np.float32)
+        def floats(*shape, time=count):
+            return rng.standard_normal((time, self.envs, *shape), np.float32)
 
         truncated = np.zeros((count, self.envs), bool)
         truncated[self.episode - 1 :: self.episode] = True
         if self.kind == "pixels":
             frames = rng.integers(0, 256, (count + 4, self.envs, 84, 84), np.uint8)
-            stacks = np.stack([frames[i : i + count + 1] for i in range(4)], axis=-1)
-            obs, next_obs = stacks[:-1], stacks[1:]
+            seen = np.stack([frames[i : i + count + 1] for i in range(4)], axis=-1)
         elif self.kind == "goals":
-            obs, next_obs = (
-                {"observation": floats(25), "achieved_goal": floats(3), "desired_goal": floats(3)}
-                for _ in range(2)
-            )
+            sizes = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
+            seen = {name: floats(size, time=count + 1) for name, size in sizes.items()}
         else:
-            obs, next_obs = floats(17), floats(17)
+            seen = floats(17, time=count + 1)
+        obs, next_obs = jax.tree.map(lambda x: x[:-1], seen), jax.tree.map(lambda x: x[1:], seen)
         return jxr.Transition(obs, floats(6), floats(), next_obs, truncated & False, truncated)
 
     def filling(self):

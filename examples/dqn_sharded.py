@@ -6,7 +6,6 @@ averages the gradients across devices. For several processes, start this once in
 """
 
 import common
-import dqn
 import jax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -36,6 +35,8 @@ def main():
             cluster_detection_method="deactivate",
             coordinator_bind_address=args.coordinator,
         )
+    import dqn  # only now: importing gymnax starts JAX's backend, which fixes the devices
+
     mesh = Mesh(jax.devices(), "data")
     agent = dqn.DQN("CartPole-v1", args.epochs, num_envs=args.num_envs)
     agent.buffer = jxr.Sharded(agent.buffer, mesh)

@@ -13,7 +13,7 @@ import jaxreplay as jxr
 from jaxreplay.gymnasium import Collector, example_step
 
 TASKS = "FetchReach-v4", "FetchPush-v4", "FetchSlide-v4", "FetchPickAndPlace-v4"
-BATCH_SIZE, EPISODES_PER_EPOCH, UPDATES_PER_EPISODE, TEST_EPISODES = 256, 20, 40, 20
+BATCH_SIZE, EPISODES_PER_EPOCH, UPDATES_PER_EPISODE, TEST_EPISODES = 256, 4, 40, 20
 
 
 def check_rewards(batch, env):
@@ -67,7 +67,7 @@ class Fetch:
 
 
 def main():
-    parser = common.parser(__doc__, "fetch.png", epochs=8)
+    parser = common.parser(__doc__, "fetch.png", epochs=12)
     parser.add_argument("--task", choices=TASKS, default=TASKS[0], help="others need more epochs")
     parser.add_argument("--replay", choices=REPLAYS, default="hindsight", help="as in ddpg_her.py")
     parser.add_argument("--seed", type=int, default=0, help="for the agent and the environment")

@@ -12,7 +12,7 @@ from common import Envs, Network, Run
 
 import jaxreplay as jxr
 
-NUM_ENVS, BATCH_SIZE, ITERATIONS_PER_EPOCH = 16, 32, 250
+NUM_ENVS, BATCH_SIZE, ITERATIONS_PER_EPOCH = 16, 32, 25
 BURN_IN, LENGTH, N_STEP, HIDDEN = 4, 16, 3, 32
 
 
@@ -119,7 +119,7 @@ class R2D2:
 
 
 def main():
-    parser = common.parser(__doc__, "r2d2.png", seeds=3, epochs=12)
+    parser = common.parser(__doc__, "r2d2.png", seeds=3, epochs=30)
     parser.add_argument(
         "--memory-length", type=common.positive, default=12, help="steps from the bit to the query"
     )
