@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-slow lint docs bench
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/dqn.py
+
+test: $(VENV)/.has-dev
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.has-dev
+	$(PYTEST) -m slow
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/growth.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

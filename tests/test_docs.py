@@ -1,0 +1,42 @@
+"""Every Python snippet in the manual runs. Those of one page share their variables."""
+
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxreplay as jxr
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+PAGES["Buffer"] = re.sub(r"(?m)^    ", "", jxr.Buffer.__doc__)
+SNIPPETS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text in PAGES.items()}
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:minari",  # it asks for an author, a link and more
+    "ignore:JAXopt is no longer maintained",  # Brax imports it
+    "ignore::ResourceWarning",
+)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=() if name in ("README.md", "index.md") else pytest.mark.slow)
+        for name, snippets in SNIPPETS.items()
+        if snippets
+    ],
+)
+def test_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    variables = {"__name__": "page"} | ({"jax": jax, "jxr": jxr} if page == "Buffer" else {})
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for number, snippet in enumerate(SNIPPETS[page], 1):
+            exec(compile(snippet, f"{page}, snippet {number}", "exec"), variables)
+
+
+def test_the_reference_lists_every_public_name():
+    assert set(re.findall(r"(?m)^::: jaxreplay\.(\w+)$", PAGES["api.md"])) >= set(jxr.__all__)
