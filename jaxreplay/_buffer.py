@@ -106,7 +106,7 @@ class Buffer:
 
     def init(self, example: PyTree) -> State:
         """Return an empty state for steps like `example`: one step, with no leading axes."""
-        return self._init(example)
+        return self._init(_checks.numeric(example, "example"))
 
     def add(
         self,
@@ -126,7 +126,7 @@ class Buffer:
                 counted and replaced by the largest accepted so far.
         """
         where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, step, where, priority, False)
+        return self._add(state, _checks.numeric(step), where, priority, False)
 
     def extend(
         self,
@@ -138,7 +138,7 @@ class Buffer:
     ) -> State:
         """Like repeated `add`, but vectorised. Every argument starts with a time axis."""
         where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, steps, where, priority, True)
+        return self._add(state, _checks.numeric(steps), where, priority, True)
 
     def sample(
         self, state: State, key: Array, batch_size: int, beta: Scalar | None = None

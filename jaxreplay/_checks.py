@@ -1,5 +1,6 @@
 """Checks on the arguments of a buffer's methods, other than steps."""
 
+from numbers import Number
 from typing import Any
 
 import jax
@@ -14,6 +15,20 @@ from jaxreplay._types import Array, PyTree, Scalar
 def unlisted(value: Any) -> Any:
     """Turn a list into one array; `jit` would take it for a pytree of scalars."""
     return jnp.asarray(value) if isinstance(value, list | tuple) else value
+
+
+def numeric(tree: PyTree, root: str = "step") -> PyTree:
+    """Refuse strings and objects before `jit` does, whose advice is to make them static."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        dtype = getattr(leaf, "dtype", None)
+        is_array = dtype is not None and getattr(dtype, "kind", "f") not in "OSU"
+        if not (is_array or isinstance(leaf, Number)):
+            got = type(leaf).__name__ if dtype is None else f"array of {dtype}"
+            raise TypeError(
+                f"{root}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
+                f"{got}. Convert it, or leave it out."
+            )
+    return tree
 
 
 def added(

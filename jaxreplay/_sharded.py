@@ -91,7 +91,8 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.add`."""
-        return self._add(state, step, _checks.unlisted(where), _checks.unlisted(priority), False)
+        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
+        return self._add(state, _checks.numeric(step), where, priority, False)
 
     def extend(
         self,
@@ -102,7 +103,8 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.extend`."""
-        return self._add(state, steps, _checks.unlisted(where), _checks.unlisted(priority), True)
+        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
+        return self._add(state, _checks.numeric(steps), where, priority, True)
 
     def sample(
         self, state: ShardedState, key: Array, batch_size: int, beta: Scalar | None = None

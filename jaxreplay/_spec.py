@@ -58,8 +58,6 @@ def _shape_fix(shape: tuple[int, ...], inner: tuple[int, ...], axes: dict[str, i
     """Guess which mistake gave `shape` in place of the leading `axes` and then `inner`."""
     lead = tuple(axes.values())
     spare = len(shape) - len(inner) - len(lead)
-    if lead and shape[-len(inner) :] == inner and inner[:1] == (axes.get("num_envs"),):
-        return "Give init one step of one environment, without the environment axis."
     if shape[max(len(shape) - len(inner), 0) :] != inner:
         return "Reshape it, or give init an example of this shape."
     if spare > 0 and shape[: len(lead)] == lead and shape[-1] == 1 and lead:
@@ -110,10 +108,10 @@ class Spec:
         for (name, leaf), like in zip(named, self.leaves, strict=True):
             expected = (*axes.values(), *like.shape)
             if leaf.shape != expected:
-                raise ValueError(
-                    f"{name} should have shape {expected}, got {leaf.shape}. "
-                    + _shape_fix(leaf.shape, like.shape, axes)
-                )
+                fix = _shape_fix(leaf.shape, like.shape, axes)
+                if all(x.shape[:1] == (axes.get("num_envs"),) for x in self.leaves):
+                    fix += " Or did the example given to init have that axis? It must not."
+                raise ValueError(f"{name} should have shape {expected}, got {leaf.shape}. {fix}")
             packed.append(_pack(cast(name, leaf, like.dtype)))
         return jax.tree.unflatten(self.structure, packed)
 
@@ -125,9 +123,9 @@ class Spec:
         faults = [f"{name} is missing" for name in expected if name not in given]
         faults += [f"{name} is not in the example" for name in given if name not in expected]
         return (
-            f"The step's structure differs from the example's: {', '.join(faults) or 'in type'}. "
-            f"Expected {self.structure}, got {jax.tree.structure(steps)}. Build it like the "
-            "example given to init, and use arrays in place of lists of numbers."
+            f"The step's structure differs from the example's: {', '.join(faults[:3]) or 'in type'}"
+            ". Build it like the example given to init, with arrays in place of lists of numbers. "
+            f"Expected {self.structure}, got {jax.tree.structure(steps)}."
         )
 
 

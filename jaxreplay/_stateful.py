@@ -47,7 +47,7 @@ class Stateful:
             settings.storage and settings.delay
         )
 
-        self._checked: set[Any] = set()
+        self._checked: set[Any] = set()  # the kinds of writes that are known to be good
 
         def advance(state: Any, writes: _Writes) -> Any:
             if writes.update is not None:
@@ -104,7 +104,7 @@ class Stateful:
         self, steps: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
     ) -> None:
         """As `Buffer.extend`. It compiles once for each length of the time axis."""
-        steps, where, priority = _snapshot(steps, where, priority)
+        steps, where, priority = _snapshot(_checks.numeric(steps), where, priority)
         self._state = self._extend(self.state, steps, where, priority=priority)
 
     def sample(self, batch_size: int, beta: Scalar | None = None) -> Batch:
@@ -160,6 +160,7 @@ class Stateful:
         leaves, structure = jax.tree.flatten(writes)
         kinds = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
         if (structure, *kinds) not in self._checked:
+            _checks.numeric(writes.add and writes.add[0])
             self._advance.eval_shape(self._state, writes)
             self._checked.add((structure, *kinds))
         return any(isinstance(x, jax.Array) for x in leaves)

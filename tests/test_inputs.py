@@ -80,12 +80,21 @@ MISTAKES = {
         STEP, 4
     ),
     "with num_envs; for several steps": lambda: add(batched(STEP, 4)),
+    r"\(3, 3\), got \(3,\). Add the environment axis.*None.(?! Or)": lambda: add(STEP, 3),
+    r"example.extras\['id'\] must be a number.*got str": lambda: init(
+        STEP._replace(extras={"id": "a"})
+    ),
+    "step.next_obs must be a number.*array of object": lambda: add(
+        STEP._replace(next_obs=np.array([None]))
+    ),
     "use extend": lambda: add(batched(STEP, 5, 4), 4),
     "for a single step, use add": lambda: add(batched(STEP, 4), 4, method="extend"),
     r"must start with the axes \[time, num_envs\]": lambda: add(
         batched(STEP, 4, 5), 4, method="extend"
     ),
-    "without the environment axis": lambda: add(batched(STEP, 4), 4, batched(STEP, 4)),
+    "did the example given to init have that axis": lambda: add(
+        batched(STEP, 4), 4, batched(STEP, 4)
+    ),
     "step.reward.*Squeeze": lambda: add(batched(STEP._replace(reward=np.ones(1)), 4), 4),
     "step.obs.*Reshape": lambda: add(STEP._replace(obs=np.ones(1))),
     "step.action is stored as int32, got float32": lambda: add(STEP._replace(action=0.5)),
