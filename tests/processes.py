@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import runpy
 import socket
 import subprocess
@@ -39,12 +40,16 @@ def pair(*arguments):
     return [output.splitlines()[-1] for output in outputs]
 
 
-def stay_on_loopback():
-    """JAX's CPU collectives would otherwise listen on the address of the host's name."""
+def prepare_collectives():
     from jaxlib import _jax
 
+    # They would otherwise listen on the address of the host's name, and not on loopback.
     make = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(make, hostname="127.0.0.1")
+    # With few cores they take milliseconds each, unless waking threads cannot pre-empt others.
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def filled(buffer, value):
@@ -63,7 +68,7 @@ def keep_saving(path, first):
 
 
 def share(path, _, address, *flags):
-    stay_on_loopback()
+    prepare_collectives()
     jax.config.update("jax_num_cpu_devices", 2)
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, int(flags[-1]), **options)
@@ -90,7 +95,7 @@ def summary(sharded, state):
 
 
 def example(script, *flags):
-    stay_on_loopback()
+    prepare_collectives()
     sys.argv = [script, *flags]
     sys.path.insert(0, str(Path(script).parent))
     runpy.run_path(script, run_name="__main__")
