@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import put, put_largest, take
+from jaxreplay._arrays import after, put, put_largest, take
 from jaxreplay._types import Array
 
 WIDTH = 8
@@ -81,6 +81,7 @@ class SegmentTree:
         One float32 cannot tell millions of leaves apart, so each level places a fresh point,
         from `uniform` `[depth, batch]`, in the part of the interval that its node covers.
         """
+        uniform = after(uniform)
 
         def descend(level: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             row, low, high = carry

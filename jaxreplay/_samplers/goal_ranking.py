@@ -270,4 +270,4 @@ def _choose(masses: Array, uniform: Array) -> Array:
     point = uniform * masses.sum(1)
     columns = masses.T, jnp.arange(masses.shape[1], dtype=jnp.int32)
     start = point, jnp.zeros_like(point, jnp.int32)
-    return lax.scan(visit, start, columns, unroll=64)[0][1]
+    return after(lax.scan(visit, start, columns, unroll=64)[0][1])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, put, take
+from jaxreplay._arrays import NOWHERE, after, put, take
 from jaxreplay._config import check_choice, check_range, traced
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring, Write
@@ -101,7 +101,7 @@ class Prioritized(Sampler):
         if self.stratified:
             # The rotation makes each row unbiased; the scramble spreads out any part of a batch.
             scramble = np.random.RandomState(0).permutation(rows).astype(np.int32)
-            rotation = noise._replace(row=noise.row[0]).below(rows)
+            rotation = after(noise._replace(row=noise.row[0]).below(rows))
             stratum = ((scramble + rotation) % rows).astype(jnp.float32)
             low, high = stratum / rows * total, (stratum + 1) / rows * total
         slot = state.sums.find(low, high, noise.uniform(state.sums.depth))
