@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import multihost_utils
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
-from jaxreplay import _checks
 from jaxreplay._arrays import bits
-from jaxreplay._buffer import Buffer, State
+from jaxreplay._buffer import Buffer
 from jaxreplay._checkpoint import folder, logical
+from jaxreplay._checkpoint.runner import Runner, stack_of, to_host
 from jaxreplay._counter import Counter
 from jaxreplay._extras import require
 from jaxreplay._sharded import Sharded, ShardedState
@@ -40,9 +36,9 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: Any) -> 
         state: Its state, or a stack of states from `vmap`.
     """
     ocp, path = require("orbax.checkpoint", "checkpoint"), folder.resolve(path)
-    run = _Runner(buffer, _stack_of(buffer, state))
-    sizes = _to_host(run(logical.sizes)(state))
-    counters, largest = _to_host(run(logical.counts)(state))
+    run = Runner(buffer, stack_of(buffer, state))
+    sizes = to_host(run(logical.sizes)(state))
+    counters, largest = to_host(run(logical.counts)(state))
     counts = {n: c.high.astype(np.uint64) << 32 | c.low for n, c in counters.items()}
     manifest: dict[str, Any] = {
         "data": folder.begin(path),
@@ -86,7 +82,7 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
     """
     ocp, path = require("orbax.checkpoint", "checkpoint"), folder.resolve(path)
     manifest = folder.read_manifest(path)
-    run = _Runner(buffer, tuple(manifest["stack"]))
+    run = Runner(buffer, tuple(manifest["stack"]))
     _compare(path, "Buffer", manifest["settings"], _settings(run.settings))
     _compare(path, "example", manifest["example"], _layout(jax.eval_shape(buffer.init, example)))
 
@@ -121,7 +117,7 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
     )
     state = run(logical.finish, donate=True)(state, largest)
 
-    saved, kept = np.sum(manifest["sizes"]), _to_host(run(logical.sizes)(state))["steps"].sum()
+    saved, kept = np.sum(manifest["sizes"]), to_host(run(logical.sizes)(state))["steps"].sum()
     if kept < saved:
         warnings.warn(
             f"Dropped the oldest {saved - kept:,} of the {saved:,} steps in {path}: they do not "
@@ -129,84 +125,6 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
             stacklevel=2,
         )
     return state
-
-
-class _Runner:
-    """Runs a function of `logical` on every shard of every state in a stack."""
-
-    def __init__(self, buffer: Buffer | Sharded, stack: tuple[int, ...]) -> None:
-        self.buffer, self.stack = buffer, stack
-        self.sharding: Any
-        if isinstance(buffer, Sharded):
-            self.settings, self.devices = buffer.buffer, buffer._peers.count
-            self.sharding = NamedSharding(buffer.mesh, P(*(None for _ in stack), buffer.axis))
-            return
-        _checks.instance("buffer", buffer, Buffer, "a Buffer or a Sharded")
-        if jax.process_count() > 1:
-            raise ValueError("With several processes, checkpoints need a Sharded buffer.")
-        self.settings, self.devices, self.sharding = buffer, 1, jnp.zeros(()).sharding
-
-    def __call__(self, function: Callable[..., Any], donate: bool = False, **fixed: str) -> Any:
-        """Returns `(state, per_env=None, ages=None) -> result`."""
-        compiled = _donating if donate else _reading
-        return functools.partial(compiled, function, tuple(fixed.items()), self.stack, self.buffer)
-
-    def init(self, example: PyTree) -> Any:
-        init: Any = self.buffer.init
-        for size in reversed(self.stack):
-            init = jax.vmap(init, in_axes=None, axis_size=size)
-        placed = self.sharding if isinstance(self.buffer, Sharded) else None
-        return jax.jit(init, out_shardings=placed)(example)
-
-    def block(self, state: Any, table: str, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
-        ages = np.arange(rows, dtype=np.int32)
-        block = jax.eval_shape(self(logical.read, table=table), state, None, ages)
-        return {
-            n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding)
-            for n, x in block.items()
-        }
-
-
-def _run(
-    function: Callable[..., Any],
-    fixed: tuple[tuple[str, str], ...],
-    stack: tuple[int, ...],
-    buffer: Buffer | Sharded,
-    state: Any,
-    per_env: PyTree = None,
-    ages: Array | None = None,
-) -> Any:
-    def local(buffer: Buffer, state: State, *arguments: PyTree) -> Any:
-        buffer._check(state)
-        return function(buffer, state, *(x for x in arguments if x is not None), **dict(fixed))
-
-    def one(state: Any, per_env: PyTree) -> Any:
-        if isinstance(buffer, Sharded):
-            return buffer._map(local, state, (per_env, P(buffer.axis)), (ages, P()))
-        return local(buffer, state, per_env, ages)
-
-    return functools.reduce(lambda f, _: jax.vmap(f), stack, one)(state, per_env)
-
-
-_reading = jax.jit(_run, static_argnums=(0, 1, 2))
-_donating = jax.jit(_run, static_argnums=(0, 1, 2), donate_argnums=4)
-
-
-def _stack_of(buffer: Buffer | Sharded, state: Any) -> tuple[int, ...]:
-    sharded = isinstance(buffer, Sharded)
-    _checks.instance("state", state, ShardedState if sharded else State, "this buffer's state")
-    head = state.shards.ring.head if sharded else state.ring.head
-    if isinstance(head, jax.core.Tracer):
-        raise TypeError(
-            "save writes files, so call it outside jit and vmap. It takes a stack whole."
-        )
-    return head.shape[: -2 if sharded else -1]
-
-
-def _to_host(tree: PyTree) -> PyTree:
-    if jax.process_count() > 1:
-        return multihost_utils.process_allgather(tree, tiled=True)
-    return jax.device_get(tree)
 
 
 def _ages(table: dict[str, Any], block: int) -> Any:
