@@ -48,6 +48,8 @@ class Workload:
         else:
             seen = floats(17, time=count + 1)
         obs, next_obs = jax.tree.map(lambda x: x[:-1], seen), jax.tree.map(lambda x: x[1:], seen)
+        if self.kind == "floats":  # an episode's final observation does not start the next
+            next_obs = np.where(truncated[..., None], -next_obs, next_obs)
         return jxr.Transition(obs, floats(6), floats(), next_obs, truncated & False, truncated)
 
     def filling(self):

@@ -35,7 +35,8 @@ def loss(params, target, batch):
     # `discount` is 0 at a terminal state but not at a time limit, and counts the steps folded.
     goal = jax.lax.stop_gradient(step.reward + step.discount * next_value)
     td_error = goal - common.pick(q_values(params, step.obs), step.action)
-    return jnp.mean(batch.weight * optax.huber_loss(td_error)), td_error
+    # A Huber loss would mute the rare failures that a good agent has left to learn from.
+    return jnp.mean(batch.weight * td_error**2), td_error
 
 
 class DQN:
@@ -53,7 +54,7 @@ class DQN:
         iterations = epochs * ITERATIONS_PER_EPOCH
         self.epsilon = optax.linear_schedule(1.0, 0.05, iterations // 5)
         self.beta = optax.linear_schedule(0.4, 1.0, iterations)
-        self.optimizer = optax.adam(optax.linear_schedule(1e-3, 0.0, iterations))
+        self.optimizer = optax.adam(optax.linear_schedule(3e-3, 0.0, iterations))
 
     def init(self, key):
         key, network_key, env_key = jax.random.split(key, 3)

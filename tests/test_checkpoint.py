@@ -70,6 +70,7 @@ def test_it_continues_bit_for_bit(buffer, tmp_path):
     assert len(list(tmp_path.iterdir())) == 2  # older saves are gone
 
 
+@pytest.mark.slow
 def test_a_stack_of_seeds_in_several_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(io, "BLOCK_BYTES", 200)
     buffer = BUFFERS["prioritized"]
@@ -104,6 +105,7 @@ def test_another_view_finds_the_episodes(tmp_path):
     check_batch(other, reloaded(tmp_path, buffer, state, other), model)
 
 
+@pytest.mark.slow
 def test_another_number_of_devices(tmp_path):
     buffer = BUFFERS["prioritized"]
     four, two = (jxr.Sharded(buffer, Mesh(jax.devices()[:n], "data")) for n in (4, 2))

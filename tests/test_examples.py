@@ -36,7 +36,7 @@ def test_dqn(run):
 
 def test_dqn_on_minatar_from_compact_storage(run):
     flags = "--env Breakout-MinAtar --storage compact --seeds 1 --epochs 10"
-    assert run("dqn", flags)[0] > 2.5  # random play scores about 0.5
+    assert run("dqn", flags)[0] > 2.5  # random play scores about 0.4
 
 
 def test_a_resumed_dqn_ends_where_an_unbroken_one_does(run, tmp_path):
@@ -57,7 +57,7 @@ def test_a_resumed_dqn_ends_where_an_unbroken_one_does(run, tmp_path):
 
 
 def test_sharded_dqn_on_one_host(run):
-    assert run("dqn_sharded", "--epochs 10")[0] > 200  # an untrained agent lasts about 10 steps
+    assert run("dqn_sharded", "--epochs 10")[0] > 200  # random play lasts about 23 steps
 
 
 def test_sharded_dqn_in_two_processes(tmp_path):
