@@ -85,7 +85,7 @@ def test_ddpg_her(run):
 
 
 def test_r2d2(run):
-    without_memory, with_memory = run("r2d2", "--seeds 1")
+    without_memory, with_memory = run("r2d2", "--seeds 1 --epochs 10")
     assert without_memory < 0.3 and with_memory > 0.9
 
 
