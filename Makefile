@@ -30,5 +30,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e ".[$*]"
+	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@

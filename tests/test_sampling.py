@@ -108,6 +108,7 @@ def test_random_n_is_uniform():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler", [jxr.Uniform(), jxr.Prioritized(), jxr.Prioritized(stratified=False)], ids=repr
 )
