@@ -125,8 +125,7 @@ class Buffer:
             priority: `[num_envs]`, for actors that compute their own. A non-finite one is
                 counted and replaced by the largest accepted so far.
         """
-        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, _checks.numeric(step), where, priority, False)
+        return self._add(state, *_checks.add_arguments(step, where, priority), False)
 
     def extend(
         self,
@@ -137,8 +136,7 @@ class Buffer:
         priority: ArrayLike | None = None,
     ) -> State:
         """Like repeated `add`, but vectorised. Every argument starts with a time axis."""
-        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, _checks.numeric(steps), where, priority, True)
+        return self._add(state, *_checks.add_arguments(steps, where, priority), True)
 
     def sample(
         self, state: State, key: Array, batch_size: int, beta: Scalar | None = None

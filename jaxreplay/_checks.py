@@ -31,6 +31,12 @@ def numeric(tree: PyTree, root: str = "step") -> PyTree:
     return tree
 
 
+def add_arguments(steps: PyTree, where: Any, priority: Any) -> tuple[PyTree, Any, Any]:
+    """Make the arguments of `add` or `extend` fit for `jit`. Inside it, `added` checks them."""
+    where, priority = unlisted(where), unlisted(priority)
+    return numeric(steps), where, priority
+
+
 def added(
     spec: Spec,
     steps: PyTree,

@@ -91,8 +91,7 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.add`."""
-        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, _checks.numeric(step), where, priority, False)
+        return self._add(state, *_checks.add_arguments(step, where, priority), False)
 
     def extend(
         self,
@@ -103,8 +102,7 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.extend`."""
-        where, priority = _checks.unlisted(where), _checks.unlisted(priority)
-        return self._add(state, _checks.numeric(steps), where, priority, True)
+        return self._add(state, *_checks.add_arguments(steps, where, priority), True)
 
     def sample(
         self, state: ShardedState, key: Array, batch_size: int, beta: Scalar | None = None
