@@ -44,7 +44,7 @@ def put(array: Array, index: Array | tuple[Array, ...], values: Array | float) -
 
 def put_largest(array: Array, index: Array | tuple[Array, ...], values: Array) -> Array:
     """`put` for values of at least 0, where the largest wins among equal indices."""
-    rows, values = _rows(put(array, index, 0.0), index, values)
+    rows, values = _rows(put(array, index, 0), index, values)
     return rows.max(values, mode="drop", wrap_negative_indices=False)
 
 

@@ -3,7 +3,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, delayed, put, take
+from jaxreplay._arrays import NOWHERE, delayed, put, put_largest, take
 from jaxreplay._config import check_choice, traced
 from jaxreplay._noise import Noise
 from jaxreplay._ring import Ring
@@ -55,8 +55,7 @@ def _distinct(total: Array, noise: Noise) -> Array:
     pick = turn + noise.below(jnp.maximum(total - turn, 1))
 
     # What lies at place i as turn i begins: follow the chain of turns that moved it there.
-    source = put(turn, jnp.where(pick > turn, pick, NOWHERE), 0)
-    source = source.at[pick].max(jnp.where(pick > turn, turn, 0), mode="drop")
+    source = put_largest(turn, jnp.where(pick > turn, pick, NOWHERE), turn)
     source = lax.fori_loop(0, len(turn).bit_length(), lambda _, s: take(s, s), source)
 
     pick, turn = lax.sort((pick, turn), num_keys=2)
