@@ -38,7 +38,7 @@ def counts(buffer: Buffer, state: State) -> tuple[dict[str, Counter], Array]:
     return dropped | {"clocks": state.ring.clock}, largest
 
 
-def read(buffer: Buffer, state: State, ages: Array, *, table: str) -> Columns:
+def read(buffer: Buffer, state: State, ages: Array, table: str) -> Columns:
     ring = state.ring
     if table in ("steps", "priorities"):
         slot = ring.by_age(ages[:, None]).T
@@ -63,7 +63,7 @@ def begin(buffer: Buffer, state: State, saved: dict[str, Any]) -> State:
     return state._replace(ring=ring, nonfinite=nonfinite, stale=stale)
 
 
-def write(buffer: Buffer, state: State, columns: Columns, ages: Array, *, table: str) -> State:
+def write(buffer: Buffer, state: State, columns: Columns, ages: Array, table: str) -> State:
     ring = state.ring
     slot = ring.by_age(ages[:, None]).T
     if table == "steps":

@@ -33,10 +33,12 @@ class Runner:
             raise ValueError("With several processes, checkpoints need a Sharded buffer.")
         self.settings, self.devices, self.sharding = buffer, 1, jnp.zeros(()).sharding
 
-    def __call__(self, function: Callable[..., Any], donate: bool = False, **fixed: str) -> Any:
+    def __call__(
+        self, function: Callable[..., Any], donate: bool = False, table: str | None = None
+    ) -> Any:
         """Returns `(state, per_env=None, ages=None) -> result`."""
         compiled = _donating if donate else _reading
-        return functools.partial(compiled, function, tuple(fixed.items()), self.stack, self.buffer)
+        return functools.partial(compiled, function, table, self.stack, self.buffer)
 
     def init(self, example: PyTree) -> Any:
         init: Any = self.buffer.init
@@ -56,7 +58,7 @@ class Runner:
 
 def _run(
     function: Callable[..., Any],
-    fixed: tuple[tuple[str, str], ...],
+    table: str | None,
     stack: tuple[int, ...],
     buffer: Buffer | Sharded,
     state: Any,
@@ -65,7 +67,7 @@ def _run(
 ) -> Any:
     def local(buffer: Buffer, state: State, *arguments: PyTree) -> Any:
         buffer._check(state)
-        return function(buffer, state, *(x for x in arguments if x is not None), **dict(fixed))
+        return function(buffer, state, *(x for x in (*arguments, table) if x is not None))
 
     def one(state: Any, per_env: PyTree) -> Any:
         if isinstance(buffer, Sharded):
