@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._extras import require
-from jaxreplay._types import PyTree, Transition
+from jaxreplay._core.extras import require
+from jaxreplay._core.types import PyTree, Transition
 
 _gym = require("gymnasium", "gymnasium")
 

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay import _checks
-from jaxreplay._buffer import Buffer, State
-from jaxreplay._extras import require
-from jaxreplay._types import Transition
+from jaxreplay._core import checks
+from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core.extras import require
+from jaxreplay._core.types import Transition
 
 _minari = require("minari", "minari")
 _tqdm = require("tqdm.auto", "minari").tqdm
@@ -35,10 +35,10 @@ def from_dataset(buffer: Buffer, dataset: Any, *, progress: bool = True) -> Stat
         dataset: A `MinariDataset`, or the id of one that is on this machine.
         progress: Whether to show a progress bar.
     """
-    _checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
+    checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
     if isinstance(dataset, str):
         dataset = _minari.load_dataset(dataset)
-    _checks.instance("dataset", dataset, _minari.MinariDataset, "a MinariDataset or its id")
+    checks.instance("dataset", dataset, _minari.MinariDataset, "a MinariDataset or its id")
     example, rings = example_step(dataset), _assign(buffer, dataset)
     step_bytes = sum(np.asarray(x).nbytes for x in jax.tree.leaves(example))
     # Chunks have one shape, so this compiles once however the episodes' lengths vary.

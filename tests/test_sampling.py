@@ -12,7 +12,7 @@ from history import EXAMPLE, KEY, Source, assert_close, check_chances, drawn, hi
 from scipy import stats
 
 import jaxreplay as jxr
-from jaxreplay._noise import Noise
+from jaxreplay._ops.noise import Noise
 
 
 def assert_frequencies(draws, chances):

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay._segment_tree import SegmentTree
+from jaxreplay._ops.segment_tree import SegmentTree
 
 put = jax.jit(lambda tree, leaf, mass: tree.set((leaf, mass), largest=True))
 

@@ -11,7 +11,7 @@ from history import COMPACT, EXAMPLE, KEY, Source, assert_close, assert_equal, h
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
-from jaxreplay._counter import Counter
+from jaxreplay._ops.counter import Counter
 
 BUFFERS = {
     "distinct": jxr.Buffer(12, 2, sampler=jxr.Uniform(replace=False), view=jxr.Sequence(3, 1)),

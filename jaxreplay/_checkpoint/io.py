@@ -12,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._arrays import bits
-from jaxreplay._buffer import Buffer
 from jaxreplay._checkpoint import folder, logical
 from jaxreplay._checkpoint.runner import Runner, stack_of, to_host
-from jaxreplay._counter import Counter
-from jaxreplay._extras import require
-from jaxreplay._sharded import Sharded, ShardedState
-from jaxreplay._spec import named_leaves
-from jaxreplay._types import Array, PyTree
+from jaxreplay._core.buffer import Buffer
+from jaxreplay._core.extras import require
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops.arrays import bits
+from jaxreplay._ops.counter import Counter
+from jaxreplay._wrappers.sharded import Sharded, ShardedState
 
 BLOCK_BYTES = 2**26  # per device
 

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import NOWHERE, put, take, zero_unless
-from jaxreplay._buffer import Buffer, State
-from jaxreplay._counter import Counter
-from jaxreplay._ring import Write
+from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core.ring import Write
+from jaxreplay._core.types import Array
+from jaxreplay._ops.arrays import NOWHERE, put, take, zero_unless
+from jaxreplay._ops.counter import Counter
 from jaxreplay._storage.compact import map_frames, named_frames
 from jaxreplay._storage.frames import Frames
-from jaxreplay._types import Array
 
 Columns = dict[str, Array]
 

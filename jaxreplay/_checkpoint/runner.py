@@ -11,11 +11,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxreplay import _checks
-from jaxreplay._buffer import Buffer, State
 from jaxreplay._checkpoint import logical
-from jaxreplay._sharded import Sharded, ShardedState
-from jaxreplay._types import Array, PyTree
+from jaxreplay._core import checks
+from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._wrappers.sharded import Sharded, ShardedState
 
 
 class Runner:
@@ -28,7 +28,7 @@ class Runner:
             self.settings, self.devices = buffer.buffer, buffer._peers.count
             self.sharding = NamedSharding(buffer.mesh, P(*(None for _ in stack), buffer.axis))
             return
-        _checks.instance("buffer", buffer, Buffer, "a Buffer or a Sharded")
+        checks.instance("buffer", buffer, Buffer, "a Buffer or a Sharded")
         if jax.process_count() > 1:
             raise ValueError("With several processes, checkpoints need a Sharded buffer.")
         self.settings, self.devices, self.sharding = buffer, 1, jnp.zeros(()).sharding
@@ -83,7 +83,7 @@ _donating = jax.jit(_run, static_argnums=(0, 1, 2), donate_argnums=4)
 
 def stack_of(buffer: Buffer | Sharded, state: Any) -> tuple[int, ...]:
     sharded = isinstance(buffer, Sharded)
-    _checks.instance("state", state, ShardedState if sharded else State, "this buffer's state")
+    checks.instance("state", state, ShardedState if sharded else State, "this buffer's state")
     head = state.shards.ring.head if sharded else state.ring.head
     if isinstance(head, jax.core.Tracer):
         raise TypeError(

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring, Write
-from jaxreplay._types import Array, Index, Scalar
+from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.types import Array, Index, Scalar
+from jaxreplay._ops.noise import Noise
 
 MAX_MASS = 2.0**90  # leaves float32 room to sum 2^37 of them
 

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, count, put, put_largest, take
-from jaxreplay._config import check_range, settle_whole, traced
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring, Write
+from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.settings import check_range, settle_whole, traced
+from jaxreplay._core.types import Array, Index, Scalar
+from jaxreplay._ops.arrays import NOWHERE, after, count, put, put_largest, take
+from jaxreplay._ops.noise import Noise
+from jaxreplay._ops.segment_tree import SegmentTree
 from jaxreplay._samplers.base import MAX_MASS, Draw, Peers, Sampler, nonzero, power
-from jaxreplay._segment_tree import SegmentTree
-from jaxreplay._types import Array, Index, Scalar
 
 _UNSET = -1.0  # never updated, so it follows from the piece's initial error
 

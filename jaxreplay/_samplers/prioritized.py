@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, put, take
-from jaxreplay._config import check_choice, check_range, traced
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring, Write
+from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.settings import check_choice, check_range, traced
+from jaxreplay._core.types import Array, Index, Scalar
+from jaxreplay._ops.arrays import NOWHERE, after, put, take
+from jaxreplay._ops.noise import Noise
+from jaxreplay._ops.segment_tree import SegmentTree
 from jaxreplay._samplers.base import Draw, Peers, Sampler, nonzero, power
-from jaxreplay._segment_tree import SegmentTree
-from jaxreplay._types import Array, Index, Scalar
 
 
 class _State(NamedTuple):

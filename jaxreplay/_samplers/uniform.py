@@ -3,12 +3,12 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, delayed, put, put_largest, take
-from jaxreplay._config import check_choice, traced
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.settings import check_choice, traced
+from jaxreplay._core.types import Array, Scalar
+from jaxreplay._ops.arrays import NOWHERE, delayed, put, put_largest, take
+from jaxreplay._ops.noise import Noise
 from jaxreplay._samplers.base import Draw, Peers, Sampler, nonzero
-from jaxreplay._types import Array, Scalar
 
 
 @traced()

@@ -3,8 +3,8 @@
 import abc
 from typing import Any, ClassVar
 
-from jaxreplay._ring import Ring
-from jaxreplay._types import Array, PyTree
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.types import Array, PyTree
 
 
 class Storage(abc.ABC):

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import NOWHERE, put
-from jaxreplay._config import traced, whole
-from jaxreplay._ring import Ring
-from jaxreplay._spec import named_leaves
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.settings import traced, whole
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.types import Array, PyTree, Transition
+from jaxreplay._ops.arrays import NOWHERE, put
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._storage.frames import Frames
-from jaxreplay._types import Array, PyTree, Transition
 
 
 class _State(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import put, take
-from jaxreplay._config import traced
-from jaxreplay._ring import Ring
-from jaxreplay._spec import named_leaves
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.settings import traced
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops.arrays import put, take
 from jaxreplay._storage.base import Storage
-from jaxreplay._types import Array, PyTree
 
 _SMALL = 256  # bytes; a larger leaf gains little from sharing a row
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, bits, delayed, expand, put, take
-from jaxreplay._ring import Ring
-from jaxreplay._types import Array
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.types import Array
+from jaxreplay._ops.arrays import NOWHERE, after, bits, delayed, expand, put, take
 
 
 def pool_length(ring_length: int, stack: int) -> int:

@@ -4,8 +4,8 @@ import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxreplay._noise import Noise
-from jaxreplay._types import Array, PyTree
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops.noise import Noise
 
 
 class Window(NamedTuple):

@@ -3,10 +3,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import expand
-from jaxreplay._config import check_choice, check_range, settle_whole, traced
-from jaxreplay._noise import Noise
-from jaxreplay._types import Array, NStepTransition, Scalar
+from jaxreplay._core.settings import check_choice, check_range, settle_whole, traced
+from jaxreplay._core.types import Array, NStepTransition, Scalar
+from jaxreplay._ops.arrays import expand
+from jaxreplay._ops.noise import Noise
 from jaxreplay._views.base import View, Window
 
 

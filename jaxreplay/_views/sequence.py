@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxreplay._config import check_choice, check_part, check_range, settle_whole, traced
-from jaxreplay._noise import Noise
-from jaxreplay._types import Array, PyTree, Scalar
+from jaxreplay._core.settings import check_choice, check_part, check_range, settle_whole, traced
+from jaxreplay._core.types import Array, PyTree, Scalar
+from jaxreplay._ops.noise import Noise
 from jaxreplay._views.base import View, Window
 from jaxreplay._views.nstep import NStep
 

@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxreplay import _checks
-from jaxreplay._arrays import NOWHERE, after, count, zero_unless
-from jaxreplay._config import check_part, describe, settle_whole, traced
-from jaxreplay._counter import Counter
-from jaxreplay._hindsight import Hindsight
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring
+from jaxreplay._core import checks
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.settings import check_part, describe, settle_whole, traced
+from jaxreplay._core.spec import Spec, check_episodic
+from jaxreplay._core.stats import effective_size, mean_over_steps
+from jaxreplay._core.types import Array, Batch, Index, PyTree, Scalar, Stats, Transition
+from jaxreplay._goals.hindsight import Hindsight
+from jaxreplay._ops.arrays import NOWHERE, after, count, zero_unless
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.noise import Noise
 from jaxreplay._samplers.base import Peers, Sampler, magnitude
 from jaxreplay._samplers.uniform import Uniform
-from jaxreplay._spec import Spec, check_episodic
-from jaxreplay._stats import effective_size, mean_over_steps
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
-from jaxreplay._types import Array, Batch, Index, PyTree, Scalar, Stats, Transition
 from jaxreplay._views.base import View, Window
 
 _ALONE = Peers()
@@ -106,7 +106,7 @@ class Buffer:
 
     def init(self, example: PyTree) -> State:
         """Return an empty state for steps like `example`: one step, with no leading axes."""
-        return self._init(_checks.numeric(example, "example"))
+        return self._init(checks.numeric(example, "example"))
 
     def add(
         self,
@@ -125,7 +125,7 @@ class Buffer:
             priority: `[num_envs]`, for actors that compute their own. A non-finite one is
                 counted and replaced by the largest accepted so far.
         """
-        return self._add(state, *_checks.add_arguments(step, where, priority), False)
+        return self._add(state, *checks.add_arguments(step, where, priority), False)
 
     def extend(
         self,
@@ -136,7 +136,7 @@ class Buffer:
         priority: ArrayLike | None = None,
     ) -> State:
         """Like repeated `add`, but vectorised. Every argument starts with a time axis."""
-        return self._add(state, *_checks.add_arguments(steps, where, priority), True)
+        return self._add(state, *checks.add_arguments(steps, where, priority), True)
 
     def sample(
         self, state: State, key: Array, batch_size: int, beta: Scalar | None = None
@@ -149,7 +149,7 @@ class Buffer:
             batch_size: A Python int.
             beta: Overrides the sampler's `beta`, so that it can follow a schedule.
         """
-        batch_size = _checks.sample_arguments(key, batch_size, beta)
+        batch_size = checks.sample_arguments(key, batch_size, beta)
         return self._sample(state, key, batch_size, beta)
 
     def update_priorities(self, state: State, index: PyTree, priority: ArrayLike) -> State:
@@ -158,7 +158,7 @@ class Buffer:
         Among duplicates the largest wins. Non-finite values, and updates for steps that were
         overwritten since the draw, are dropped and counted in `stats`.
         """
-        return self._update(state, index, _checks.unlisted(priority))
+        return self._update(state, index, checks.unlisted(priority))
 
     @jax.jit
     def end_episodes(self, state: State, where: ArrayLike | None = None) -> State:
@@ -168,7 +168,7 @@ class Buffer:
         ring = state.ring
         slot = ring.slot(ring.envs, jnp.int32(0))
         newest = self._read(state, slot)
-        chosen = _checks.mask(_checks.unlisted(where), self._axes).reshape(-1)
+        chosen = checks.mask(checks.unlisted(where), self._axes).reshape(-1)
         ended = chosen & (ring.size > 0) & ~(newest.terminated | newest.truncated)
         ring = ring.end_episodes(ended)
         return state._replace(
@@ -233,7 +233,7 @@ class Buffer:
         return _Maker(f"{self._envs} rings of {self._length} steps, delay={self.delay}, {parts}")
 
     def _check(self, state: State) -> None:
-        _checks.instance("state", state, State, "what init or add returned")
+        checks.instance("state", state, State, "what init or add returned")
         ring = state.ring
         if ring.head.ndim > 1:
             raise ValueError("This state is a stack of states. Call the method under jax.vmap.")
@@ -278,7 +278,7 @@ class Buffer:
         peers: Peers = _ALONE,
     ) -> State:
         self._check(state)
-        steps, where, axes = _checks.added(state.spec, steps, where, priority, self._axes, has_time)
+        steps, where, axes = checks.added(state.spec, steps, where, priority, self._axes, has_time)
         time = axes.get("time", 1)
         if priority is not None:
             priority = magnitude(priority)
@@ -344,8 +344,8 @@ class Buffer:
     @functools.partial(jax.jit, static_argnums=4)
     def _update(self, state: State, index: Index, priority: Array, peers: Peers = _ALONE) -> State:
         self._check(state)
-        _checks.instance("index", index, Index, "batch.index, or a slice of it")
-        priority = magnitude(_checks.priorities(priority, index.slot.shape))
+        checks.instance("index", index, Index, "batch.index, or a slice of it")
+        priority = magnitude(checks.priorities(priority, index.slot.shape))
         if not self.sampler.prioritized or not priority.size:
             return state
         index = jax.tree.map(jnp.ravel, index)

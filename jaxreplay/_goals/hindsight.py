@@ -8,12 +8,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import NOWHERE
-from jaxreplay._config import check_choice, check_range, traced
-from jaxreplay._noise import Noise
-from jaxreplay._ring import Ring
-from jaxreplay._spec import cast, named_leaves
-from jaxreplay._types import Array, PyTree, Scalar, Transition
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.settings import check_choice, check_range, traced
+from jaxreplay._core.spec import cast, named_leaves
+from jaxreplay._core.types import Array, PyTree, Scalar, Transition
+from jaxreplay._ops.arrays import NOWHERE
+from jaxreplay._ops.noise import Noise
 from jaxreplay._views.base import Window
 
 GoalFn = Callable[[PyTree, PyTree, PyTree], Any]

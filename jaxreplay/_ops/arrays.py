@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._types import Array, PyTree
+from jaxreplay._core.types import Array, PyTree
 
 NOWHERE = -1  # the index of a row that must not be written
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._config import check_range, whole
-from jaxreplay._spec import Spec
-from jaxreplay._types import Array, PyTree, Scalar
+from jaxreplay._core.settings import check_range, whole
+from jaxreplay._core.spec import Spec
+from jaxreplay._core.types import Array, PyTree, Scalar
 
 
 def unlisted(value: Any) -> Any:

@@ -13,12 +13,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from jaxreplay import _checks
-from jaxreplay._arrays import NOWHERE
-from jaxreplay._buffer import Buffer, State
-from jaxreplay._config import traced
+from jaxreplay._core import checks
+from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core.settings import traced
+from jaxreplay._core.types import Array, Batch, Index, PyTree, Scalar, Stats
+from jaxreplay._ops.arrays import NOWHERE
 from jaxreplay._samplers.base import Peers
-from jaxreplay._types import Array, Batch, Index, PyTree, Scalar, Stats
 
 
 class ShardedState(NamedTuple):
@@ -67,8 +67,8 @@ class Sharded:
     axis: str = "data"
 
     def __post_init__(self) -> None:
-        _checks.instance("buffer", self.buffer, Buffer, "a jaxreplay.Buffer")
-        _checks.instance("mesh", self.mesh, Mesh, "a jax.sharding.Mesh")
+        checks.instance("buffer", self.buffer, Buffer, "a jaxreplay.Buffer")
+        checks.instance("mesh", self.mesh, Mesh, "a jax.sharding.Mesh")
         if self.axis not in self.mesh.axis_names:
             raise ValueError(
                 f"The mesh has no axis {self.axis!r}; pick from {self.mesh.axis_names}."
@@ -91,7 +91,7 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.add`."""
-        return self._add(state, *_checks.add_arguments(step, where, priority), False)
+        return self._add(state, *checks.add_arguments(step, where, priority), False)
 
     def extend(
         self,
@@ -102,13 +102,13 @@ class Sharded:
         priority: ArrayLike | None = None,
     ) -> ShardedState:
         """As `Buffer.extend`."""
-        return self._add(state, *_checks.add_arguments(steps, where, priority), True)
+        return self._add(state, *checks.add_arguments(steps, where, priority), True)
 
     def sample(
         self, state: ShardedState, key: Array, batch_size: int, beta: Scalar | None = None
     ) -> Batch:
         """As `Buffer.sample`. Rows stay on their device, and are masked if it is empty."""
-        return self._sample(state, key, _checks.sample_arguments(key, batch_size, beta), beta)
+        return self._sample(state, key, checks.sample_arguments(key, batch_size, beta), beta)
 
     def update_priorities(
         self, state: ShardedState, index: PyTree, priority: ArrayLike
@@ -118,13 +118,13 @@ class Sharded:
         Keep a whole batch in its order: rows moved to another device's share count as stale.
         An index of any other size is sent to every device, and may be in any order.
         """
-        _checks.instance("index", index, _Index, "batch.index, or a slice of it")
-        return self._update(state, index, _checks.unlisted(priority))
+        checks.instance("index", index, _Index, "batch.index, or a slice of it")
+        return self._update(state, index, checks.unlisted(priority))
 
     @jax.jit
     def end_episodes(self, state: ShardedState, where: ArrayLike | None = None) -> ShardedState:
         """As `Buffer.end_episodes`."""
-        where = _checks.mask(_checks.unlisted(where), self.buffer._axes)
+        where = checks.mask(checks.unlisted(where), self.buffer._axes)
         return self._map(Buffer.end_episodes, state, (where, P(self.axis)))
 
     @jax.jit
@@ -190,7 +190,7 @@ class Sharded:
         return self._spmd(run, [(state, split), *inputs], split if out is None else out)
 
     def _check(self, state: ShardedState) -> None:
-        _checks.instance("state", state, ShardedState, "what this Sharded's init or add returned")
+        checks.instance("state", state, ShardedState, "what this Sharded's init or add returned")
         if (shape := state.shards.ring.head.shape[:-1]) != (self._peers.count,):
             raise ValueError(
                 f"This state is stacked as {shape}, but the mesh has {self._peers.count} devices. "
@@ -208,7 +208,7 @@ class Sharded:
     ) -> ShardedState:
         self._check(state)
         # Checked here too, so that errors speak of global shapes.
-        _checks.added(state.shards.spec, steps, where, priority, self.buffer._axes, has_time)
+        checks.added(state.shards.spec, steps, where, priority, self.buffer._axes, has_time)
         spec = P(None, self.axis) if has_time else P(self.axis)
         return self._map(
             lambda local, shard, rows: local._add(shard, *rows, has_time, self._peers),
@@ -231,7 +231,7 @@ class Sharded:
 
     @jax.jit
     def _update(self, state: ShardedState, index: _Index, priority: Array) -> ShardedState:
-        _checks.priorities(priority, index.shard.shape)
+        checks.priorities(priority, index.shard.shape)
         whole = index.shard.shape == (index.drawn,)
 
         def update(local: Buffer, shard: State, index: _Index, priority: Array) -> State:

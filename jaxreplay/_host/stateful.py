@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxreplay import _checks
-from jaxreplay._buffer import Buffer
-from jaxreplay._config import whole
-from jaxreplay._reset_watch import ResetWatch
-from jaxreplay._sharded import Sharded
-from jaxreplay._types import Array, Batch, PyTree, Scalar, Stats
+from jaxreplay._core import checks
+from jaxreplay._core.buffer import Buffer
+from jaxreplay._core.settings import whole
+from jaxreplay._core.types import Array, Batch, PyTree, Scalar, Stats
+from jaxreplay._host.watch import ResetWatch
+from jaxreplay._wrappers.sharded import Sharded
 
 
 class _Writes(NamedTuple):
@@ -36,7 +36,7 @@ class Stateful:
 
     def __init__(self, buffer: Buffer | Sharded, example: PyTree, seed: int = 0) -> None:
         if not isinstance(buffer, Sharded):
-            _checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
+            checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
         self.buffer: Any = buffer
         self.key = jax.random.PRNGKey(whole("seed", seed, 0))
         self.state = buffer.init(example)
@@ -104,12 +104,12 @@ class Stateful:
         self, steps: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
     ) -> None:
         """As `Buffer.extend`. It compiles once for each length of the time axis."""
-        steps, where, priority = _snapshot(_checks.numeric(steps), where, priority)
+        steps, where, priority = _snapshot(checks.numeric(steps), where, priority)
         self._state = self._extend(self.state, steps, where, priority=priority)
 
     def sample(self, batch_size: int, beta: Scalar | None = None) -> Batch:
         """As `Buffer.sample`, but it raises `ValueError` if nothing can be drawn."""
-        batch_size = _checks.sample_arguments(self.key, batch_size, beta)
+        batch_size = checks.sample_arguments(self.key, batch_size, beta)
         if self._may_run_dry or not self._has_steps:
             self._has_steps = self.can_sample()
         if not self._has_steps:
@@ -160,7 +160,7 @@ class Stateful:
         leaves, structure = jax.tree.flatten(writes)
         kinds = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
         if (structure, *kinds) not in self._checked:
-            _checks.numeric(writes.add and writes.add[0])
+            checks.numeric(writes.add and writes.add[0])
             self._advance.eval_shape(self._state, writes)
             self._checked.add((structure, *kinds))
         return any(isinstance(x, jax.Array) for x in leaves)
@@ -174,4 +174,4 @@ def _snapshot(tree: PyTree, *arrays: Any) -> tuple[Any, ...]:
             raise TypeError("Stateful cannot be used inside jit or scan. Use the Buffer's methods.")
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return jax.tree.map(copy, (tree, *map(_checks.unlisted, arrays)))
+    return jax.tree.map(copy, (tree, *map(checks.unlisted, arrays)))

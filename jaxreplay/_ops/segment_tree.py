@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import after, put, put_largest, take
-from jaxreplay._types import Array
+from jaxreplay._core.types import Array
+from jaxreplay._ops.arrays import after, put, put_largest, take
 
 WIDTH = 8
 _COMBINE = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}

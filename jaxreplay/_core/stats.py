@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._arrays import count
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops.arrays import count
 from jaxreplay._samplers.base import Peers, nonzero
-from jaxreplay._types import Array, PyTree
 
 
 def mean_over_steps(values: PyTree, held: Array, peers: Peers) -> Array | None:

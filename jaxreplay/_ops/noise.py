@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._types import Array
+from jaxreplay._core.types import Array
 
 _FIRST_STREAM = 0x6A780000  # far from the counters that jax.random uses with the same key
 

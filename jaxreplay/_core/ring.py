@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._arrays import NOWHERE, after, count, put, running_count, take
-from jaxreplay._counter import Counter
-from jaxreplay._types import Array, Index, PyTree
+from jaxreplay._core.types import Array, Index, PyTree
+from jaxreplay._ops.arrays import NOWHERE, after, count, put, running_count, take
+from jaxreplay._ops.counter import Counter
 
 
 class Write(NamedTuple):

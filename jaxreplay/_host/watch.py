@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._types import PyTree, Transition
+from jaxreplay._core.types import PyTree, Transition
 
 
 class ResetWatch:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxreplay._types import Array
+from jaxreplay._core.types import Array
 
 
 class Counter(NamedTuple):

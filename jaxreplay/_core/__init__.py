@@ -1,0 +1,1 @@
+"""Rings, states and the methods of a buffer."""

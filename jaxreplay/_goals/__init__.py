@@ -1,0 +1,1 @@
+"""Which goal a drawn step is judged against."""

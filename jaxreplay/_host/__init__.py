@@ -1,0 +1,1 @@
+"""Replay for Python loops."""
