@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow lint docs bench accelerators
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/dqn.py
@@ -25,6 +25,16 @@ docs: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/growth.py
+
+accelerators: .venv-accelerators/.has-compilers
+	.venv-accelerators/bin/python benchmarks/accelerators/check.py
+
+# The compilers take 1.5 GB and fit one release of JAX, so they get an environment of their own.
+.venv-accelerators/.has-compilers: benchmarks/accelerators/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q jax==0.10.2 -e .
+	$(@D)/bin/python -m pip install -q --no-deps -r $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

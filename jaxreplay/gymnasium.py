@@ -8,10 +8,16 @@ import numpy as np
 
 from jaxreplay._core.extras import require
 from jaxreplay._core.types import PyTree, Transition
+from jaxreplay._host import infos
 
 _gym = require("gymnasium", "gymnasium")
 
 __all__ = ["Collector", "example_step"]
+
+_TRANSFORMED = (
+    "info[{!r}] is not like the observations, so a wrapper probably changes only those. Apply "
+    "that wrapper to each environment, inside the one that resets by itself."
+)
 
 
 def example_step(env: Any) -> Transition:
@@ -31,26 +37,45 @@ class Collector:
 
     It takes single environments, and vector environments in any autoreset mode.
 
+    Args:
+        env: The environment.
+        seed: For its first reset.
+        autoreset: What it does after an episode: `"NextStep"`, `"SameStep"`, `"Disabled"` or an
+            `AutoresetMode`. By default what it declares. A vector environment that declares
+            nothing resets in the same step if it gives `info["final_observation"]`, as gymnax
+            does, and otherwise in the next, as EnvPool does.
+
     Attributes:
         env: The environment.
         num_envs: For `Buffer`: `None` for a single environment.
         obs: What to choose the next action from.
-        info: What the environment last returned from `step` or `reset`.
+        obs_info: The info that came with `obs`, such as its action mask.
+        info: What the environment last returned from `step`, or from your call of `reset`.
     """
 
-    def __init__(self, env: Any, seed: int | None = None) -> None:
+    def __init__(self, env: Any, seed: int | None = None, *, autoreset: Any = None) -> None:
         self.env, self._example = env, example_step(env)
-        self.num_envs: int | None = None
-        self._mode = _single_mode(env)
-        if isinstance(env, _gym.vector.VectorEnv):
-            self.num_envs, self._mode = env.num_envs, _vector_mode(env)
+        self.num_envs: int | None = env.num_envs if isinstance(env, _gym.vector.VectorEnv) else None
+        batch_size = self.num_envs and getattr(env.unwrapped, "batch_size", None)
+        if batch_size and batch_size != self.num_envs:
+            raise ValueError(
+                f"With batch_size={batch_size}, each step returns only some of the "
+                f"{self.num_envs} environments. Leave out batch_size, or make it num_envs."
+            )
+        self._is_told = autoreset is not None
+        self._mode = _mode_name(autoreset) if self._is_told else _declared_mode(env)
         self.reset(seed=seed)
 
     def reset(self, **options: Any) -> PyTree:
-        """Reset every environment. If steps were stored, also call the buffer's `end_episodes`."""
-        obs, self.info = self.env.reset(**options)
-        self.obs = _arrays(obs, self._example.obs)
-        self._ended: Any = np.zeros(self.num_envs or (), bool)
+        """Reset every environment, or those of `options={"reset_mask": ...}`.
+
+        If their steps were stored, also call the buffer's `end_episodes`.
+        """
+        mask = (options.get("options") or {}).get("reset_mask")
+        if mask is not None:
+            mask = np.array(mask, bool)
+            options["options"] = options["options"] | {"reset_mask": mask.copy()}
+        self.info = self._reset(mask, options)
         return self.obs
 
     def step(self, action: PyTree) -> tuple[Transition, Any]:
@@ -60,24 +85,73 @@ class Collector:
         """
         action = _arrays(action, self._example.action)
         given = jax.tree.map(lambda x: x.copy()[()], action)  # the environment may change it
-        result, reward, terminated, truncated, self.info = self.env.step(given)
-        obs, where = self.obs, ~self._ended
-        next_obs = self.obs = _arrays(result, self._example.obs)
+        result, reward, terminated, truncated, info = self.env.step(given)
+        obs, self.obs = self.obs, _arrays(result, self._example.obs)
         flags = np.array(terminated, bool), np.array(truncated, bool)
         ended = flags[0] | flags[1]
+        # ale-py can report a lost life as terminated, and play on.
+        began, self._began = self._began, infos.atari_start(info, self.num_envs)
+        played_on = np.zeros_like(ended) if began is None else self._began == began
+        where = ~self._ended | played_on
+        self.info = self.obs_info = info
 
-        if self._mode == "NextStep":
-            self._ended = ended
-        elif self._mode == "SameStep" and ended.any():
-            next_obs = _arrays(result, self._example.obs)
-            for env in np.flatnonzero(ended):
-                final = _arrays(self.info["final_obs"][env], self._example.obs)
-                for rows, row in zip(*map(jax.tree.leaves, (next_obs, final)), strict=True):
-                    rows[env] = row
-        elif ended.any():
-            options = {} if self.num_envs is None else {"options": {"reset_mask": ended}}
-            self.obs = _arrays(self.env.reset(**options)[0], self._example.obs)
+        key = infos.final_key(info)
+        mode = self._mode or self._guess_mode(key)
+        if key == "final_observation" and not self._is_told:
+            self._check_untransformed(~ended & where)
+        next_obs = self.obs
+        if (key or mode == "SameStep") and (restarted := ended & ~played_on).any():
+            next_obs = self._with_finals(key, restarted)
+        self._ended = ended & (mode == "NextStep")
+        if mode == "Disabled" and ended.any():
+            options = {} if self.num_envs is None else {"options": {"reset_mask": ended.copy()}}
+            self._reset(None if self.num_envs is None else ended, options)
         return Transition(obs, action, np.array(reward), next_obs, *flags), where
+
+    def _reset(self, mask: Any, options: dict[str, Any]) -> Any:
+        obs, info = self.env.reset(**options)
+        self.obs = _arrays(obs, self._example.obs)
+        self._began = infos.atari_start(info, self.num_envs)
+        if mask is None:
+            self.obs_info, self._ended = info, np.zeros(self.num_envs or (), bool)
+        else:
+            self.obs_info, self._ended = infos.merge(mask, info, self.obs_info), self._ended & ~mask
+        return info
+
+    def _guess_mode(self, key: str | None) -> str:
+        if self.num_envs is None:  # wrappers, such as TimeLimit, count on a call of reset
+            return "SameStep" if key and not isinstance(self.env, _gym.Wrapper) else "Disabled"
+        # Gymnasium shares one metadata dict between environments, so this may be another's.
+        shared = self.env.metadata.get("autoreset_mode") or "NextStep"
+        return "SameStep" if key else _mode_name(shared)
+
+    def _with_finals(self, key: str | None, rows: Any) -> PyTree:
+        """A copy of `obs`, with the final observations of these environments."""
+        if key is None:
+            raise ValueError(
+                'An episode ended under same-step autoreset, but info has no "final_obs" or '
+                '"final_observation". If it resets at another time, pass Collector(autoreset=).'
+            )
+        if self.num_envs is None:
+            return _arrays(self.info[key], self._example.obs)
+        obs = _arrays(self.obs, self._example.obs)
+        for env in np.flatnonzero(rows):
+            if (final := infos.entry(self.info, key, env)) is None:
+                continue
+            final = _arrays(final, self._example.obs)
+            for batch, row in zip(*map(jax.tree.leaves, (obs, final)), strict=True):
+                if row.shape != batch.shape[1:]:
+                    raise ValueError(_TRANSFORMED.format(key))
+                batch[env] = row
+        return obs
+
+    def _check_untransformed(self, running: Any) -> None:
+        """gymnax gives a final observation at every step, equal to `obs` within an episode."""
+        if running.any():
+            first = running & (np.cumsum(running).reshape(running.shape) == 1)
+            pairs = map(jax.tree.leaves, (self._with_finals("final_observation", first), self.obs))
+            if not all(np.array_equal(*x, equal_nan=True) for x in zip(*pairs, strict=True)):
+                raise ValueError(_TRANSFORMED.format("final_observation"))
 
 
 def _zeros(space: Any, name: str) -> PyTree:
@@ -105,15 +179,20 @@ def _arrays(value: Any, like: PyTree) -> PyTree:
     return np.array(value)
 
 
-def _single_mode(env: Any) -> str:
+def _mode_name(mode: Any) -> str:
+    modes = {x.value.lower(): x.value for x in _gym.vector.AutoresetMode}
+    if (name := str(getattr(mode, "value", mode)).replace("_", "").lower()) not in modes:
+        raise ValueError(f"autoreset must be one of {list(modes.values())}, got {mode!r}.")
+    return modes[name]
+
+
+def _declared_mode(env: Any) -> str | None:
+    if isinstance(env, _gym.vector.VectorEnv):
+        own = {} if env.metadata is _gym.vector.VectorEnv.metadata else env.metadata
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or own.get("autoreset_mode")
+        return mode and _mode_name(mode)
     while isinstance(env, _gym.Wrapper):
         if isinstance(env, _gym.wrappers.Autoreset):
             return "NextStep"
         env = env.env
-    return "Disabled"
-
-
-def _vector_mode(env: Any) -> str:
-    # The attribute comes first: Gymnasium 1.3 shares one metadata dict between environments.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return _gym.vector.AutoresetMode(mode or "NextStep").value
+    return None

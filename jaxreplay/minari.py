@@ -2,51 +2,70 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay._core import checks
-from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core.buffer import Buffer
+from jaxreplay._core.engine import engine_of
 from jaxreplay._core.extras import require
-from jaxreplay._core.types import Transition
+from jaxreplay._core.methods import shortfall
+from jaxreplay._core.spec import Spec, named_leaves
+from jaxreplay._core.state import State
+from jaxreplay._core.types import PyTree, Transition
 
 _minari = require("minari", "minari")
 _tqdm = require("tqdm.auto", "minari").tqdm
 
 from jaxreplay.gymnasium import example_step  # noqa: E402 (after the check for this extra)
 
-__all__ = ["example_step", "from_dataset"]
+__all__ = ["episode_steps", "example_step", "from_dataset"]
 
 _CHUNK_BYTES = 2**22
 
 
-def from_dataset(buffer: Buffer, dataset: Any, *, progress: bool = True) -> State:
+def from_dataset(
+    buffer: Buffer,
+    dataset: Any,
+    *,
+    progress: bool = True,
+    steps: Callable[[Any], PyTree] | None = None,
+) -> State:
     """A new state that holds a dataset's episodes, with steps like `example_step(dataset)`.
 
-    Each episode goes whole to one environment's ring. If not all of them fit, it keeps the
-    last ones, and warns.
+    Each episode goes whole to one environment's ring, and passes the checks of `add`. If not all
+    of them fit, it keeps the last ones, and warns.
 
     Args:
         buffer: Its capacity should be at least `dataset.total_steps`, and with `num_envs` an
             episode more for each environment.
         dataset: A `MinariDataset`, or the id of one that is on this machine.
         progress: Whether to show a progress bar.
+        steps: In place of `episode_steps`, a function from an episode to its steps, with leaves
+            `[len(episode), ...]`: to leave out text, or keep infos in `extras`. The first step
+            of the first episode is then the example.
     """
     checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
     if isinstance(dataset, str):
         dataset = _minari.load_dataset(dataset)
     checks.instance("dataset", dataset, _minari.MinariDataset, "a MinariDataset or its id")
-    example, rings = example_step(dataset), _assign(buffer, dataset)
-    step_bytes = sum(np.asarray(x).nbytes for x in jax.tree.leaves(example))
+    if steps is None:
+        steps, example = episode_steps, _example(dataset)
+    else:
+        first = checks.numeric(steps(next(dataset.iterate_episodes())))
+        example = jax.tree.map(lambda x: np.atleast_1d(x)[0], first)
+    state, rings = buffer.init(example), _assign(buffer, dataset)
+    spec = state.layout.value.spec
+    step_bytes = sum(x.size * x.dtype.itemsize for x in spec.leaves)
     # Chunks have one shape, so this compiles once however the episodes' lengths vary.
-    length = min(math.ceil(_CHUNK_BYTES / step_bytes / len(rings)), buffer._length)
-    state, extend = buffer.init(example), jax.jit(buffer.extend, donate_argnums=0)
+    length = min(math.ceil(_CHUNK_BYTES / step_bytes / len(rings)), state.ring.length)
+    extend = jax.jit(buffer.extend, donate_argnums=0)
 
-    streams = [_chunks(dataset, episodes, example, length) for episodes in rings]
-    total = sum(steps for episodes in rings for steps in episodes.values())
+    streams = [_chunks(_episodes(dataset, ring, steps, spec), spec, length) for ring in rings]
+    total = sum(count for ring in rings for count in ring.values())
     with _tqdm(total=total, unit="step", desc=dataset.id, disable=not progress) as bar:
         while True:
             chunk, where = jax.tree.map(lambda *x: np.stack(x, 1), *map(next, streams))
@@ -58,48 +77,102 @@ def from_dataset(buffer: Buffer, dataset: Any, *, progress: bool = True) -> Stat
             bar.update(int(where.sum()))
 
     if (held := int(buffer.size(state))) < dataset.total_steps:
+        fix = shortfall(buffer, state) if held < total else "Raise the capacity."
         warnings.warn(
             f"Only {held:,} of the dataset's {dataset.total_steps:,} steps fit capacity="
-            f"{buffer.capacity:,}; its first episodes were left out. Raise the capacity.",
+            f"{buffer.capacity:,}; its first episodes were left out. {fix}",
             stacklevel=2,
         )
     return state
+
+
+def episode_steps(episode: Any) -> Transition:
+    """A Minari episode as steps, with leaves `[time, ...]`. The last one ends the episode."""
+    truncated = np.array(episode.truncations, bool)
+    truncated[-1:] |= ~np.array(episode.terminations[-1:], bool)  # recording may just have stopped
+
+    def observations(rows: slice) -> PyTree:
+        is_text = lambda x: isinstance(x, list)  # noqa: E731
+        return jax.tree.map(lambda x: x[rows], episode.observations, is_leaf=is_text)
+
+    obs, next_obs = observations(slice(-1)), observations(slice(1, None))
+    return Transition(
+        obs, episode.actions, episode.rewards, next_obs, episode.terminations, truncated
+    )
+
+
+def _example(dataset: Any) -> Transition:
+    try:
+        return example_step(dataset)
+    except TypeError as error:
+        cause = str(error).split(" Leave it out")[0]
+        raise TypeError(f"{cause} Pass steps=, a function that leaves it out.") from None
 
 
 def _assign(buffer: Buffer, dataset: Any) -> list[dict[int, int]]:
     """For each ring, its episodes and their lengths: from the last one back, while they fit."""
     indices = [int(index) for index in dataset.episode_indices]
     lengths = [int(meta["total_steps"]) for meta in dataset.storage.get_episode_metadata(indices)]
-    rings: list[dict[int, int]] = [{} for _ in range(buffer._envs)]
+    parts = engine_of(buffer).parts
+    rings: list[dict[int, int]] = [{} for _ in range(parts.envs)]
     filled = np.zeros(len(rings), int)
     for index, steps in zip(indices[::-1], lengths[::-1], strict=True):
-        if steps > buffer._length:
+        if steps > parts.length:
             raise ValueError(
                 f"Episode {index} has {steps:,} steps, but each environment's ring holds "
-                f"{buffer._length:,}. Raise the capacity, or lower num_envs."
+                f"{parts.length:,}. Raise the capacity, or lower num_envs."
             )
         ring = int(filled.argmin())
-        if filled[ring] + steps > buffer._length:
+        if filled[ring] + steps > parts.length:
             break
         rings[ring][index] = steps
         filled[ring] += steps
     return rings
 
 
-def _chunks(
-    dataset: Any, episodes: dict[int, int], example: Transition, length: int
-) -> Iterator[tuple[Transition, Any]]:
+def _episodes(
+    dataset: Any, lengths: dict[int, int], convert: Callable[[Any], PyTree], spec: Spec
+) -> Iterator[list[Any]]:
+    """The leaves of one ring's episodes, checked, and in their stored dtypes."""
+    indices, checked = list(lengths)[::-1], set()
+    episodes = dataset.iterate_episodes(indices) if indices else ()
+    for index, episode in zip(indices, episodes, strict=True):
+        if len(episode) != (time := lengths[index]):
+            raise ValueError(
+                f"Episode {index} was recorded with {time:,} steps, but Minari read "
+                f"{len(episode):,}. Its arrow and parquet formats split an episode of 32,768 rows "
+                'or more when reading; store the dataset with data_format="hdf5".'
+            )
+        try:
+            steps = spec.from_host(checks.numeric(convert(episode)))
+            for name, leaf in named_leaves(steps).items():
+                if leaf.shape[:1] != (time,):
+                    raise ValueError(
+                        f"{name} has shape {leaf.shape}, but there are {time} steps. An episode "
+                        "needs one more observation than it has actions and rewards."
+                    )
+            leaves, structure = jax.tree.flatten(steps)
+            if (kind := (structure, *((x.shape[1:], x.dtype) for x in leaves))) not in checked:
+                jax.eval_shape(lambda x, time=time: spec.pack(x, {"time": time}), steps)
+                checked.add(kind)
+        except (TypeError, ValueError) as error:
+            kind_of_error = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind_of_error(f"Episode {index}: {error}") from error
+        yield leaves
+
+
+def _chunks(episodes: Iterator[list[Any]], spec: Spec, length: int) -> Iterator[tuple[PyTree, Any]]:
     """One ring's `(steps, where)`, `length` at a time. After its last episode, all is masked."""
 
-    def blank() -> Transition:
-        return jax.tree.map(lambda x: np.zeros((length, *np.shape(x)), np.result_type(x)), example)
+    def blank() -> PyTree:
+        return jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), spec.step)
 
     chunk, used = blank(), 0
-    for episode in dataset.iterate_episodes(list(episodes)[::-1]) if episodes else ():
-        steps, start = _steps(episode), 0
-        while start < len(episode):
-            count = min(length - used, len(episode) - start)
-            for rows, source in zip(*map(jax.tree.leaves, (chunk, steps)), strict=True):
+    for leaves in episodes:
+        start, time = 0, len(leaves[0])
+        while start < time:
+            count = min(length - used, time - start)
+            for rows, source in zip(jax.tree.leaves(chunk), leaves, strict=True):
                 rows[used : used + count] = source[start : start + count]
             used, start = used + count, start + count
             if used == length:
@@ -108,13 +181,3 @@ def _chunks(
     yield chunk, np.arange(length) < used
     while True:
         yield chunk, np.zeros(length, bool)
-
-
-def _steps(episode: Any) -> Transition:
-    truncated = np.array(episode.truncations, bool)
-    truncated[-1:] |= ~np.array(episode.terminations[-1:], bool)  # recording may just have stopped
-    obs = jax.tree.map(lambda x: x[:-1], episode.observations)
-    next_obs = jax.tree.map(lambda x: x[1:], episode.observations)
-    return Transition(
-        obs, episode.actions, episode.rewards, next_obs, episode.terminations, truncated
-    )

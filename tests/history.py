@@ -107,11 +107,14 @@ def drawn(batch, view):
     return ids.tolist(), [None if goal == -1 else int(goal) for goal in goals], mask
 
 
-def play(buffer, seed, rounds=30, start=None, **source):
-    """Yield `(state, model)` after each of many random calls, having checked what is held."""
+def play(buffer, seed, rounds=30, edits=False, **source):
+    """Yield `(state, model)` after each of many random calls, having checked what is held.
+
+    With `edits`, steps are also popped, rewritten, and given priorities by position.
+    """
     settings = getattr(buffer, "buffer", buffer)
     rng, source = np.random.default_rng(seed), Source(settings.num_envs, seed, **source)
-    state, model, batches = start or buffer.init(EXAMPLE), Model(settings), []
+    state, model, batches = buffer.init(EXAMPLE), Model(settings), []
 
     def priorities(*shape):
         values = rng.uniform(0.5, 3, shape) * rng.choice([-1, 1], shape) * (1 + len(batches) / 8)
@@ -135,7 +138,9 @@ def play(buffer, seed, rounds=30, start=None, **source):
             if call == "add":
                 arguments = jax.tree.map(lambda x: x[0], arguments)
             state = getattr(buffer, call)(state, *arguments[:2], priority=arguments[2])
-        check_contents(buffer, state, model, may_evict=settings.storage is not None)
+        if edits:
+            state = edit(buffer, state, model, rng, priorities(9))
+        check_contents(buffer, state, model)
 
         batches.append(buffer.sample(state, jax.random.key(len(batches)), 12))
         batch, errors = batches[-rng.integers(1, min(len(batches), 3) + 1)], priorities(12)
@@ -145,22 +150,74 @@ def play(buffer, seed, rounds=30, start=None, **source):
         yield state, copy.deepcopy(model)
 
 
-def check_contents(buffer, state, model, may_evict=False):
-    steps, mask = jax.device_get(buffer.contents(state))
-    for env, ring in enumerate(model.rings):
-        size = mask[:, env].sum()
-        if may_evict and size:
-            del ring[:-size]
-        assert mask[:, env].tolist() == [i < len(ring) for i in range(model.length)]
+def anywhere(buffer, state, model, rng, count):
+    """An index of random steps, their entries or None if not held, and whose ring has steps."""
+    env = rng.integers(len(model.rings), size=count)
+    position, offset = rng.integers(-1, 1, count), rng.integers(-model.length, model.length, count)
+    entries = []
+    for ring, end, ahead in zip(map(model.rings.__getitem__, env), position, offset, strict=True):
+        at = (len(ring) - 1 if end else 0) + ahead
+        entries.append(ring[at] if 0 <= at < len(ring) else None)
+    real = [bool(model.rings[e]) for e in env]
+    return buffer.locate(state, position, env).shift(offset), entries, real
+
+
+def edit(buffer, state, model, rng, errors):
+    index, entries, real = anywhere(buffer, state, model, rng, 9)
+    where, call = rng.random(9) < 0.8, rng.choice(["pop", "rewrite", "update"], p=[0.3, 0.3, 0.4])
+    if call == "pop":
+        state, *popped = buffer.pop(state, 4)
+        check_steps(*jax.device_get(popped), model.pop(4), 4)
+    elif call == "rewrite":
+        reward, bonus = np.float32(rng.integers(-8, 8, (2, 9)))
+        state = buffer.rewrite(state, index, {"reward": reward, "extras": {"bonus": bonus}}, where)
+        for i in np.flatnonzero(where):
+            if entry := entries[i]:
+                entry.step = entry.step._replace(reward=reward[i], extras={"bonus": bonus[i]})
+    elif not model.ranks:
+        state = buffer.update_priorities(state, index, errors, where)
+        rows = [(entry and entry.id, None, e) for entry, e in zip(entries, errors, strict=True)]
+        model.update(itertools.compress(rows, where & real))
+    return state
+
+
+def check_steps(steps, mask, rings, length):
+    for env, ring in enumerate(rings):
+        assert mask[:, env].tolist() == [i < len(ring) for i in range(length)]
         if ring:
             held = jax.tree.map(lambda x, env=env: x[mask[:, env], env], steps)
             assert_equal(held, stack([entry.step for entry in ring]))
+    assert not any(leaf[~mask].any() for leaf in jax.tree.leaves(steps))
+
+
+def check_contents(buffer, state, model):
+    check_steps(*jax.device_get(buffer.contents(state)), model.rings, model.length)
+
+
+def check_reads(buffer, state, model, view):
+    """`extent` and `read`, at steps that are held and steps that are not."""
+    index, entries, _ = anywhere(buffer, state, model, np.random.default_rng(model.added), 9)
+    extents = np.stack(buffer.extent(state, index), 1).tolist()
+    batch = jax.device_get(buffer.read(state, index, view=view, key=KEY))
+    assert batch.weight.tolist() == [entry is not None for entry in entries]
+    for i, entry in enumerate(entries):
+        data, mask = jax.tree.map(lambda x, i=i: x[i], (batch.data, batch.mask))
+        if entry is None:
+            assert extents[i] == [0, 0] and not any(map(np.any, jax.tree.leaves((data, mask))))
+            continue
+        episode = model.episode(entry)
+        assert extents[i] == [episode.index(entry), episode[::-1].index(entry)]
+        n = int(data.steps.max()) if getattr(getattr(view, "each", view), "random", 0) else None
+        right, real = model.row(entry, view, n=n)
+        assert_close((data, mask), (stack(right) if type(right) is list else right, np.array(real)))
 
 
 def check_counts(buffer, state, model):
     stats, held, drawable = jax.device_get(buffer.stats(state)), model.held, len(model.drawable())
     assert stats.size == buffer.size(state) == len(held)
-    assert stats.is_full == (len(held) == model.length * len(model.rings))
+    assert stats.is_full == model.is_full
+    room = min(map(model.room, model.rings))
+    assert buffer.can_add(state, room) and not buffer.can_add(state, room + 1)
     assert stats.steps_added == model.added
     assert (stats.nonfinite_updates, stats.stale_updates) == (model.nonfinite, model.stale)
     assert_close(stats.max_priority, model.max_seen)
@@ -193,7 +250,7 @@ def check_rows(buffer, batch, model):
             assert ids[i] in drawable
             entry, goal = held[ids[i]], None if goals[i] is None else held[goals[i]]
             assert goal is None or goal in model.goals(entry, buffer.hindsight.strategy)
-            assert n is None or 1 <= n <= fold.n
+            assert n is None or 1 <= n <= (fold.horizon or fold.n)
             data, mask = model.row(entry, view, buffer.hindsight, goal, n)
             data = stack(data) if isinstance(data, list) else data
             seen[key] = np.concatenate([np.ravel(x) for x in jax.tree.leaves((data, mask))])

@@ -7,6 +7,8 @@ import dataclasses
 import itertools
 import math
 
+import numpy as np
+
 import jaxreplay as jxr
 
 
@@ -17,6 +19,7 @@ class Entry:
     episode: int
     position: int  # in its episode, counting steps that have since been overwritten
     priority: float
+    frames: dict  # under Compact, for each leaf: how many new frames obs and next_obs needed
     pair_priorities: dict = dataclasses.field(default_factory=dict)  # by the goal step's id
     initial: float | None = None  # of its pairs, once its piece is drawable
 
@@ -36,6 +39,9 @@ class Model:
         self.length = math.ceil(buffer.capacity / len(self.rings))
         self.max_seen, self.added, self.nonfinite, self.stale = 1.0, 0, 0, 0
         self.ranks = isinstance(self.sampler, jxr.GoalRanking)
+        self.starts, self.compact = buffer.starts or jxr.Starts(), buffer.storage
+        self.last = [None] * len(self.rings)  # the newest entry, also once it has been popped
+        self.lost = [False] * len(self.rings)  # whether any step has left
 
     @property
     def held(self):
@@ -54,27 +60,71 @@ class Model:
             if step is None:
                 continue
             episode = position = 0
-            if ring:
-                episode = ring[-1].episode + ring[-1].ends
-                position = 0 if ring[-1].ends else ring[-1].position + 1
+            if last := self.last[env]:
+                episode = last.episode + last.ends
+                position = 0 if last.ends else last.position + 1
             known = priorities is not None and math.isfinite(priorities[env])
             priority = abs(priorities[env]) if known else default
-            ring.append(Entry(step, env, episode, position, priority))
-            del ring[: -self.length]
+            self.last[env] = Entry(step, env, episode, position, priority, self._cost(last, step))
+            ring.append(self.last[env])
             self.added += 1
+        self.evict()
         self._rank_new_pieces()
 
+    def _cost(self, last, step):
+        """Frames lie along the last axis. An obs repeats the next_obs before it, or is new."""
+        costs = {}
+        for name, stack in self.compact.frame_stack.items() if self.compact else ():
+            obs, next_obs = step.obs[name], step.next_obs[name]
+            repeats = last and np.array_equal(last.step.next_obs[name], obs)
+            slides = stack == 1 or np.array_equal(obs[..., 1:], next_obs[..., :-1])
+            costs[name] = 0 if repeats else stack, 1 if slides else stack
+        return costs
+
+    def _spare_frames(self, ring):
+        """For each leaf: its stack, and the room that these steps leave, as the manual gives it."""
+        for name, stack in self.compact.frame_stack.items() if self.compact else ():
+            episode = self.compact.episode_length or min(100, 25 * stack)
+            room = self.length + math.ceil(self.length * stack / episode) + 2 * stack
+            costs = [cost for entry in ring for cost in entry.frames[name]]
+            yield stack, room - (stack + sum(costs[1:]) if ring else 0)
+
+    def evict(self):
+        for env, ring in enumerate(self.rings):
+            while len(ring) > self.length or any(n < 0 for _, n in self._spare_frames(ring)):
+                del ring[0]
+                self.lost[env] = True
+
+    def room(self, ring):
+        frames = [spare // (2 * stack) for stack, spare in self._spare_frames(ring)]
+        return min([self.length - len(ring), *frames])
+
+    @property
+    def is_full(self):
+        return all(
+            len(ring) == self.length or (lost and not self.room(ring))
+            for ring, lost in zip(self.rings, self.lost, strict=True)
+        )
+
+    def pop(self, length):
+        popped = [ring[:length] for ring in self.rings]
+        for env, ring in enumerate(self.rings):
+            self.lost[env] |= bool(ring)
+            del ring[:length]
+        return popped
+
     def end_episodes(self, where):
-        for ring, chosen in zip(self.rings, where, strict=True):
-            if chosen and ring and not ring[-1].ends:
-                ring[-1].step = ring[-1].step._replace(truncated=True)
+        for last, chosen in zip(self.last, where, strict=True):
+            if chosen and last and not last.ends:
+                last.step = last.step._replace(truncated=True)
         self._rank_new_pieces()
 
     def update(self, rows):
         """`rows` are `(step id, goal step's id or None, priority)`."""
         if isinstance(self.sampler, jxr.Uniform):
             return
-        drawable, largest = {entry.id: entry for entry in self.drawable()}, {}
+        drawable = {entry.id: entry for entry in self.drawable()} if self.ranks else self.held
+        largest = {}
         for step, goal, priority in rows:
             if not math.isfinite(priority):
                 self.nonfinite += 1
@@ -90,9 +140,17 @@ class Model:
     def released(self, ring):
         return ring[: max(len(ring) - self.delay, 0)]
 
+    def is_start(self, entry):
+        stride, episode = self.starts.stride, self.episode(entry)
+        in_step = entry.position % stride == 0 if stride else entry.position == 0
+        return in_step and len(episode) - episode.index(entry) >= self.starts.length
+
     def drawable(self):
-        groups = self.pieces() if self.ranks else map(self.released, self.rings)
-        return [entry for group in groups for entry in group]
+        if self.ranks:
+            return [entry for piece in self.pieces() for entry in piece]
+        groups = [list(filter(self.is_start, self.released(ring))) for ring in self.rings]
+        newest = getattr(self.sampler, "newest", None) or len(self.rings) * self.length
+        return [entry for group in groups for entry in group[-math.ceil(newest / len(groups)) :]]
 
     def episode(self, entry):
         return [other for other in self.rings[entry.env] if other.episode == entry.episode]
@@ -167,11 +225,11 @@ class Model:
         if view is None:
             return steps[at], True
         if isinstance(view, jxr.NStep):
-            return n_step(steps[at:], n or view.n, view.gamma), True
+            return n_step(steps[at:], n or view.horizon or view.n, view.gamma), True
         wanted = range(at - view.burn_in, at + view.length)
         real = [min(max(i, 0), len(steps) - 1) for i in wanted]
         each = view.each
-        data = [n_step(steps[i:], n or each.n, each.gamma) if each else steps[i] for i in real]
+        data = [n_step(steps[i:], n or each.horizon or each.n, each.gamma) if each else steps[i] for i in real]
         return data, [i == j for i, j in zip(wanted, real, strict=True)]
 
 

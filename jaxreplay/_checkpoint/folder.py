@@ -4,59 +4,110 @@ A save writes a new generation and then replaces the manifest in one rename, so 
 moment the folder holds a whole checkpoint, or none yet.
 """
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
-from jax.experimental import multihost_utils
+from jaxreplay._checkpoint.processes import on_first, together
+from jaxreplay._core.extras import require
 
-FORMAT = 1
-_MANIFEST, _DRAFT = "jaxreplay.json", "jaxreplay.json.tmp"
+FORMAT = 2
+_MANIFEST, _DRAFT, _LOCK = "jaxreplay.json", "jaxreplay.json.tmp", "jaxreplay.lock"
 _GENERATION = re.compile(r"jaxreplay-data-(\d+)")
+_SYSTEM = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini")  # made by no user
 
 
 def resolve(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
+    if re.match(r"\w[\w+.-]+://", os.fspath(path)):
         raise ValueError(f"{path} is a URL, but checkpoints need a local or mounted folder.")
-    return Path(path).expanduser().absolute()
+    return Path(path).expanduser().resolve()
 
 
 def damaged(path: Path, cause: str) -> ValueError:
     return ValueError(f"The checkpoint at {path} is damaged: {cause}. Restore it from a copy.")
 
 
-def begin(path: Path) -> str:
-    """Check that `path` may be written, and name a generation that is not there yet."""
-    names = [entry.name for entry in path.iterdir()] if path.is_dir() else []
-    foreign = [name for name in names if name != _DRAFT and not _GENERATION.fullmatch(name)]
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait until no other save runs in `path`, and keep all others waiting."""
+    lock = require("filelock", "checkpoint").FileLock(path / _LOCK)
+    with contextlib.ExitStack() as held:
+        on_first(lambda: held.enter_context(lock))
+        yield
+
+
+@contextlib.contextmanager
+def new_generation(path: Path) -> Iterator[Path]:
+    """A folder for the data of one save, which `commit` makes the one that counts."""
+    on_first(lambda: _claim(path))
+    with locked(path):
+        names = [_GENERATION.fullmatch(entry.name) for entry in path.iterdir()]
+        number = max((int(match[1]) for match in names if match), default=0) + 1
+        generation = path / f"jaxreplay-data-{number}"
+        together(lambda: None)  # all have chosen the number
+        on_first(lambda: (_sweep(path), generation.mkdir()))
+        try:
+            yield generation
+        except Exception:
+            _sweep(path)  # frees the disk if it is full
+            raise
+
+
+def commit(generation: Path, manifest: dict[str, Any]) -> None:
+    """All that the new manifest names is on the disk before it is, and it before the old goes."""
+    path, manifest = generation.parent, manifest | {"data": generation.name}
+
+    def switch() -> None:
+        (path / _DRAFT).write_text(json.dumps(manifest | {"crc32": _crc(manifest)}) + "\n")
+        _sync(path / _DRAFT, path)
+        os.replace(path / _DRAFT, path / _MANIFEST)
+        _sync(path)
+        _sweep(path)
+
+    together(lambda: _sync(*generation.rglob("*"), generation))
+    on_first(switch)
+
+
+def _claim(path: Path) -> None:
+    names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
+    ours = _GENERATION, _SYSTEM
+    foreign = [n for n in names - {_DRAFT, _LOCK} if not any(x.fullmatch(n) for x in ours)]
     if path.is_file() or (foreign and _MANIFEST not in names):
         raise FileExistsError(
             f"{path} exists and is not a jaxreplay checkpoint, so it was left alone. "
             "Save to a new or empty folder."
         )
-    numbers = [int(match[1]) for name in names if (match := _GENERATION.fullmatch(name))]
-    _barrier("begin")
-    return f"jaxreplay-data-{max(numbers, default=0) + 1}"
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    _sync(*(folder.parent for folder in new))
 
 
-def commit(path: Path, manifest: dict[str, Any]) -> None:
-    _barrier("written")
-    if jax.process_index() == 0:
-        path.mkdir(parents=True, exist_ok=True)
-        manifest = {"format": FORMAT} | manifest
-        with open(path / _DRAFT, "w") as file:
-            print(json.dumps(manifest | {"crc32": _crc(manifest)}), file=file, flush=True)
-            os.fsync(file.fileno())
-        os.replace(path / _DRAFT, path / _MANIFEST)
-        for entry in path.iterdir():
-            if _GENERATION.fullmatch(entry.name) and entry.name != manifest["data"]:
-                shutil.rmtree(entry)
-    _barrier("committed")
+def _sweep(path: Path) -> None:
+    """Remove the generations that do not count. Without a sound manifest, nobody knows which."""
+    try:
+        live = read_manifest(path)["data"]
+    except FileNotFoundError:
+        live = None
+    except ValueError:
+        return
+    for entry in path.iterdir():
+        if _GENERATION.fullmatch(entry.name) and entry.name != live:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths if os.name == "posix" else ():  # Windows cannot open a folder
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -82,8 +133,3 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def _crc(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _barrier(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(f"jaxreplay-{name}")

@@ -1,6 +1,6 @@
 """`save` and `load`. They move one block of rows at a time, so the state is never held twice."""
 
-import functools
+import contextlib
 import math
 import os
 import warnings
@@ -8,69 +8,67 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreplay._checkpoint import folder, logical
-from jaxreplay._checkpoint.runner import Runner, stack_of, to_host
+from jaxreplay._checkpoint import blocks, folder, logical, manifest
+from jaxreplay._checkpoint.processes import to_host
+from jaxreplay._checkpoint.runner import Runner
+from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
 from jaxreplay._core.extras import require
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.types import Array, PyTree
-from jaxreplay._ops.arrays import bits
-from jaxreplay._ops.counter import Counter
-from jaxreplay._wrappers.sharded import Sharded, ShardedState
+from jaxreplay._core.state import State
+from jaxreplay._core.types import PyTree
+from jaxreplay._ops.compat import require_recent
+from jaxreplay._wrappers.sharded import Sharded
 
 BLOCK_BYTES = 2**26  # per device
 
 
-def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: Any) -> None:
+def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
     """Write a checkpoint to the folder `path`. Needs the `checkpoint` extra.
 
-    An existing checkpoint is replaced only once the new one is whole, and no other folder ever is.
+    If it returns, the checkpoint loads: an existing one is replaced only once the new one has
+    been read back and is on the disk. No other folder is ever replaced. A second save to the
+    same folder waits for the first.
 
     Args:
         path: A folder. With several processes, all call this, with a path that they share.
         buffer: The `Buffer` or `Sharded` that made the state.
-        state: Its state, or a stack of states from `vmap`.
+        state: Its state, or a stack of states from `vmap` or `pmap`.
     """
-    ocp, path = require("orbax.checkpoint", "checkpoint"), folder.resolve(path)
-    run = Runner(buffer, stack_of(buffer, state))
-    sizes = to_host(run(logical.sizes)(state))
-    counters, largest = to_host(run(logical.counts)(state))
-    counts = {n: c.high.astype(np.uint64) << 32 | c.low for n, c in counters.items()}
-    manifest: dict[str, Any] = {
-        "data": folder.begin(path),
-        "settings": _settings(run.settings),
-        "example": _layout(state),
-        "stack": run.stack,
-        "clocks": counts.pop("clocks").tolist(),
-        "sizes": sizes["steps"].tolist(),
-        "max_priority": largest.max(-1).tolist(),
-        **{name: count.sum(-1).tolist() for name, count in counts.items()},
-        "tables": [],
-    }
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-        for name, size in sizes.items():
-            read, depth = run(logical.read, table=name), max(int(size.max()), 1)
-            row_bytes = sum(x.size * x.dtype.itemsize for x in run.block(state, name, 1).values())
-            blocks = math.ceil(depth / max(BLOCK_BYTES * run.devices // row_bytes, 1))
-            table: dict[str, Any] = {"name": name, "rows": math.ceil(depth / blocks), "blocks": []}
-            for number in range(blocks):
-                block = read(state, None, _ages(table, number))
-                where = f"{len(manifest['tables'])}-{number}"
-                checkpointer.save(path / manifest["data"] / where, _numbered(block))
-                table["blocks"].append({"folder": where, "checksum": int(_checksum(block))})
-            manifest["tables"].append(table)
-    folder.commit(path, manifest)
+    path = _prepare(path)
+    run = Runner(buffer, _stack_of(state))
+    about = manifest.describe(run.parts, state.layout.value.spec) | {"stack": run.stack}
+    about |= manifest.from_counts(to_host(run(logical.counts)(state)))
+    depths, version = {}, 1
+    for name, (rows, kind) in to_host(run(logical.tables)(state)).items():
+        if rows.any() or kind.value[1] == 1:  # the oldest format that can hold this state
+            depths[name], version = max(int(rows.max()), 1), max(version, kind.value[1])
+
+    with folder.new_generation(path) as generation:
+        try:
+            with blocks.opened(generation) as disk:
+                tables = [
+                    _write(run, state, disk, number, *table)
+                    for number, table in enumerate(depths.items())
+                ]
+                for table in tables:
+                    like = run.block(state, table["name"], table["rows"])
+                    for entry in table["blocks"]:
+                        disk.read(entry, like)
+        except (blocks.UnreadableError, OSError, ValueError) as error:  # ValueError: TensorStore's
+            raise OSError(
+                f"Could not save to {path}, which is left as it was. Is the disk full? {error}"
+            ) from error
+        folder.commit(generation, {"format": version} | about | {"tables": tables})
 
 
-def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree) -> Any:
+def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree) -> State:
     """Read a checkpoint. The state continues bit for bit as the saved one would have.
 
     The capacity, the view, hindsight and the number of devices may differ from those saved.
-    A smaller capacity keeps the newest steps, and warns of what it dropped.
+    A smaller capacity keeps the newest steps, and warns of what it dropped. While another
+    process saves there, it gives the old state or the new one.
 
     Args:
         path: A folder that `save` wrote.
@@ -80,117 +78,76 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
     Returns:
         A state, or a stack of states if one was saved.
     """
-    ocp, path = require("orbax.checkpoint", "checkpoint"), folder.resolve(path)
-    manifest = folder.read_manifest(path)
-    run = Runner(buffer, tuple(manifest["stack"]))
-    _compare(path, "Buffer", manifest["settings"], _settings(run.settings))
-    _compare(path, "example", manifest["example"], _layout(jax.eval_shape(buffer.init, example)))
+    path = _prepare(path)
+    saved = folder.read_manifest(path)
+    # Readers take no lock at first, so that many can read at once, and from a read-only folder.
+    if jax.process_count() == 1:
+        try:
+            return _read(path, saved, buffer, example)
+        except ValueError:
+            if folder.read_manifest(path) == saved:
+                raise
+    with folder.locked(path) if os.access(path, os.W_OK) else contextlib.nullcontext():
+        return _read(path, folder.read_manifest(path), buffer, example)
 
-    def fill(state: Any, table: dict[str, Any]) -> Any:
-        name, write = table["name"], run(logical.write, donate=True, table=table["name"])
-        like = run.block(state, name, table["rows"])
-        for number, entry in enumerate(table["blocks"]):
-            where = f"{manifest['data']}/{entry['folder']}"
-            try:
-                arrays = checkpointer.restore(
-                    path / where, ocp.args.StandardRestore(_numbered(like))
-                )
-            except Exception as error:  # Orbax and TensorStore raise many kinds
-                raise folder.damaged(path, f"{where} cannot be read ({error})") from error
-            block = {column: arrays[str(i)] for i, column in enumerate(sorted(like))}
-            if int(_checksum(block)) != entry["checksum"]:
-                raise folder.damaged(path, f"{where} fails its checksum")
-            state = jax.block_until_ready(write(state, block, _ages(table, number)))
+
+def _prepare(path: str | os.PathLike[str]) -> Path:
+    require_recent("A checkpoint")
+    require("orbax.checkpoint", "checkpoint")
+    return folder.resolve(path)
+
+
+def _stack_of(state: State) -> tuple[int, ...]:
+    checks.instance("state", state, State, "this buffer's state")
+    if isinstance(state.ring.head, jax.core.Tracer):
+        raise TypeError(
+            "save writes files, so call it outside jit and vmap. It takes a stack whole."
+        )
+    return state.ring.head.shape[:-1]
+
+
+def _write(
+    run: Runner, state: State, disk: blocks.Blocks, number: int, name: str, depth: int
+) -> dict[str, Any]:
+    row_bytes = sum(x.size * x.dtype.itemsize for x in run.block(state, name, 1).values())
+    count = math.ceil(depth / max(BLOCK_BYTES * run.devices // row_bytes, 1))
+    read, rows = run(logical.read, table=name), math.ceil(depth / count)
+    entries = [disk.write(f"{number}-{i}", read(state, None, _ages(rows, i))) for i in range(count)]
+    return {"name": name, "rows": rows, "blocks": entries}
+
+
+def _read(path: Path, saved: dict[str, Any], buffer: Buffer | Sharded, example: PyTree) -> State:
+    run = Runner(buffer, tuple(saved["stack"]))
+    spec = jax.eval_shape(buffer.init, example).layout.value.spec
+    manifest.compare(path, saved, manifest.describe(run.parts, spec))
+    state = run(logical.begin, donate=True)(run.init(example), manifest.to_counts(saved, run.parts))
+    kinds = jax.eval_shape(run(logical.tables), state)
+
+    def fill(state: State, settled: bool) -> State:
+        for table in (x for x in saved["tables"] if kinds[x["name"]][1].value[0] == settled):
+            write = run(logical.write, donate=True, table=table["name"])
+            like = run.block(state, table["name"], table["rows"])
+            for number, entry in enumerate(table["blocks"]):
+                block = disk.read(entry, like)
+                state = jax.block_until_ready(write(state, block, _ages(table["rows"], number)))
         return state
 
-    state = run(logical.begin, donate=True)(
-        run.init(example), _saved_counts(manifest, run.settings)
-    )
-    tables = {table["name"]: table for table in manifest["tables"]}
-    priorities = tables.pop("priorities", None)
-    with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-        state = run(logical.settle, donate=True)(functools.reduce(fill, tables.values(), state))
-        if priorities is not None:  # last, as only steps that found room get theirs
-            state = fill(state, priorities)
-    largest = np.array(manifest["max_priority"], np.float32)[..., None].repeat(
-        run.settings._envs, -1
-    )
-    state = run(logical.finish, donate=True)(state, largest)
+    try:
+        with blocks.opened(path / saved["data"]) as disk:
+            # The sampler comes last, as only steps that found room get their priorities.
+            state = fill(run(logical.settle, donate=True)(fill(state, False)), True)
+    except blocks.UnreadableError as error:
+        raise folder.damaged(path, f"{saved['data']}/{error}") from error
 
-    saved, kept = np.sum(manifest["sizes"]), to_host(run(logical.sizes)(state))["steps"].sum()
-    if kept < saved:
+    had, kept = np.sum(saved["sizes"]), to_host(state.ring.size).sum()
+    if kept < had:
         warnings.warn(
-            f"Dropped the oldest {saved - kept:,} of the {saved:,} steps in {path}: they do not "
-            f"fit capacity={run.settings.capacity:,}.",
-            stacklevel=2,
+            f"Dropped the oldest {had - kept:,} of the {had:,} steps in {path}: they do not fit "
+            f"this buffer, whose capacity is {run.parts.envs * run.parts.length:,}.",
+            stacklevel=3,
         )
     return state
 
 
-def _ages(table: dict[str, Any], block: int) -> Any:
-    return np.arange(block * table["rows"], (block + 1) * table["rows"], dtype=np.int32)
-
-
-def _numbered(block: dict[str, Any]) -> dict[str, Any]:
-    """Orbax makes file names of keys, and a leaf's name may hold anything."""
-    return {str(number): block[name] for number, name in enumerate(sorted(block))}
-
-
-@jax.jit
-def _checksum(block: dict[str, Array]) -> Array:
-    """A sum of words weighted by odd numbers that depend on their place, but not on sharding."""
-    total = jnp.uint32(0)
-    for name in sorted(block):
-        words = bits(block[name]).astype(jnp.uint32)
-        place = jnp.zeros_like(words)
-        for axis, size in enumerate(words.shape):
-            place = place * size + lax.broadcasted_iota(jnp.uint32, words.shape, axis)
-        weights = place * np.uint32(0x9E3779B2) + 1
-        total = total * 31 + jnp.sum((words ^ words >> 16) * weights, dtype=jnp.uint32)
-    return total
-
-
-def _settings(buffer: Buffer) -> dict[str, Any]:
-    settings: dict[str, Any] = {"num_envs": buffer.num_envs, "delay": buffer.delay}
-    for role, part in ("sampler", buffer.sampler), ("storage", buffer._storage):
-        settings[role] = type(part).__name__
-        for setting in part.saved_settings:
-            for name, value in named_leaves(getattr(part, setting), setting).items():
-                # Samplers compute in float32, so 0.6 and float32(0.6) are one setting.
-                shortest = np.asarray(value, np.float32).astype(str).astype(float).tolist()
-                settings[name] = value if type(value) is int else shortest
-    return settings
-
-
-def _layout(state: Any) -> dict[str, str]:
-    spec = state.shards.spec if isinstance(state, ShardedState) else state.spec
-    return {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(spec.step).items()}
-
-
-def _compare(path: Path, what: str, saved: dict[str, Any], given: dict[str, Any]) -> None:
-    faults = [
-        f"{name} was {saved.get(name, 'absent')} and is now {given.get(name, 'absent')}"
-        for name in saved | given
-        if saved.get(name) != given.get(name)
-    ]
-    if faults:
-        raise ValueError(
-            f"The {what} does not match the checkpoint at {path}: {'; '.join(faults)}. "
-            "Load it with what it was saved with."
-        )
-
-
-def _saved_counts(manifest: dict[str, Any], buffer: Buffer) -> dict[str, Any]:
-    def counter(count: Any) -> Counter:
-        return Counter(count.astype(np.uint32), (count >> 32).astype(np.uint32))
-
-    clock, first = np.array(manifest["clocks"], np.uint64), np.arange(buffer._envs) == 0
-    saved = {
-        "head": (clock % buffer._length).astype(np.int32),
-        "size": np.minimum(manifest["sizes"], buffer._length).astype(np.int32),
-        "clock": counter(clock),
-    }
-    for name in ("nonfinite", "stale"):
-        count = np.array(manifest[f"{name}_updates"], np.uint64)
-        saved[name] = counter(count[..., None] * first)
-    return saved
+def _ages(rows: int, block: int) -> Any:
+    return np.arange(block * rows, (block + 1) * rows, dtype=np.int32)

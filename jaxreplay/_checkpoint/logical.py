@@ -1,98 +1,94 @@
-"""From one device's state to what a checkpoint keeps, and back.
+"""From one shard's state to what a checkpoint keeps, and back. The parts declare the tables.
 
 Every array that goes in or out starts with the environment axis, so it shards like the steps.
-A table holds rows by age, newest first: `steps`, `priorities`, and one for each pool of frames.
 """
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxreplay._core.buffer import Buffer, State
+from jaxreplay._core import reading
+from jaxreplay._core.part import Columns, Saved
+from jaxreplay._core.parts import Parts
 from jaxreplay._core.ring import Write
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.state import State
 from jaxreplay._core.types import Array
-from jaxreplay._ops.arrays import NOWHERE, put, take, zero_unless
-from jaxreplay._ops.counter import Counter
-from jaxreplay._storage.compact import map_frames, named_frames
-from jaxreplay._storage.frames import Frames
-
-Columns = dict[str, Array]
+from jaxreplay._ops.static import Static, static
 
 
-def sizes(buffer: Buffer, state: State) -> Columns:
-    """How many rows each table has."""
-    ring = state.ring
-    rows = {name: frames.needed(ring) for name, frames in named_frames(state.storage).items()}
-    return rows | {"steps": ring.size} | ({"priorities": ring.size} if state.sampler else {})
+def _tables(parts: Parts, state: State) -> dict[str, tuple[str, Saved]]:
+    """Each table, with the field of the state that it restores."""
+    owners = {
+        "storage": parts.storage.saved(state.storage, state.ring),
+        "places": {} if state.places is None else {"places": state.places.saved(state.ring)},
+        "sampler": parts.sampler.saved(state.sampler, parts.steps(state)),
+    }
+    return {name: (field, x) for field, tables in owners.items() for name, x in tables.items()}
 
 
-def counts(buffer: Buffer, state: State) -> tuple[dict[str, Counter], Array]:
-    """The counters and the largest priority. What is not per environment sits with the first."""
-    first = state.ring.envs == 0
-    dropped = {"nonfinite_updates": state.nonfinite, "stale_updates": state.stale}
-    dropped, largest = jax.tree.map(
-        lambda x: jnp.where(first, x, 0), (dropped, buffer.sampler.max_priority(state.sampler))
-    )
-    return dropped | {"clocks": state.ring.clock}, largest
+def tables(parts: Parts, state: State) -> dict[str, tuple[Array, Static[tuple[bool, int]]]]:
+    """For each table its rows, whether it waits for `settle`, and the format that it needs."""
+    return {
+        name: (table.rows, static((field == "sampler", table.format)))
+        for name, (field, table) in _tables(parts, state).items()
+    }
 
 
-def read(buffer: Buffer, state: State, ages: Array, table: str) -> Columns:
-    ring = state.ring
-    if table in ("steps", "priorities"):
-        slot = ring.by_age(ages[:, None]).T
-        held = slot >= 0
-        if table == "steps":
-            columns = buffer._storage.export(state.storage, ring, slot)
-        else:
-            columns = buffer.sampler.export(state.sampler, ring, slot)
-    else:
-        frames = named_frames(state.storage)[table]
-        held = ages[None] < frames.needed(ring)[:, None]
-        columns = {"frame": take(frames.pool, frames.row(ring.envs[:, None], ages[None] + 1))}
-    return zero_unless(held, columns)
+def counts(parts: Parts, state: State) -> dict[str, Any]:
+    """What is not per environment sits with the first."""
+
+    def with_first(x: Array) -> Array:
+        return jnp.zeros((parts.envs, *x.shape), x.dtype).at[0].set(x)
+
+    shared = jax.tree.map(with_first, {"dropped": state.dropped, "largest": state.largest})
+    return shared | {"clock": state.ring.clock, "size": state.ring.size}
 
 
-def begin(buffer: Buffer, state: State, saved: dict[str, Any]) -> State:
+def read(parts: Parts, state: State, ages: Array, table: str) -> Columns:
+    return _as_saved(state, table, _tables(parts, state)[table][1].block(ages), jnp.uint16)
+
+
+def begin(parts: Parts, state: State, saved: dict[str, Any]) -> State:
     """Set an empty state's clocks and sizes, so that `write` knows where each row goes."""
-    ring = dataclasses.replace(state.ring, **{n: saved[n] for n in ("head", "size", "clock")})
-    nonfinite, stale = (
-        Counter(*(x.sum(dtype=x.dtype) for x in saved[n])) for n in ("nonfinite", "stale")
+    return state._replace(
+        ring=state.ring._replace(head=saved["head"], size=saved["size"], clock=saved["clock"]),
+        dropped=jax.tree.map(lambda x: x[0], saved["dropped"]),
+        largest=saved["largest"][0],
     )
-    return state._replace(ring=ring, nonfinite=nonfinite, stale=stale)
 
 
-def write(buffer: Buffer, state: State, columns: Columns, ages: Array, table: str) -> State:
+def write(parts: Parts, state: State, columns: Columns, ages: Array, table: str) -> State:
+    field, saved = _tables(parts, state)[table]
+    return state._replace(
+        **{field: saved.write(ages, _as_saved(state, table, columns, jnp.float16))}
+    )
+
+
+def settle(parts: Parts, state: State) -> State:
+    """Once the steps are in: drop those that did not fit, and find the episodes and the starts."""
     ring = state.ring
-    slot = ring.by_age(ages[:, None]).T
-    if table == "steps":
-        return state._replace(storage=buffer._storage.restore(state.storage, slot, columns))
-    if table == "priorities":
-        return state._replace(sampler=buffer.sampler.restore(state.sampler, ring, slot, columns))
-
-    def fill(name: str, frames: Frames) -> Frames:
-        if name != table:
-            return frames
-        row = frames.row(ring.envs[:, None], ages[None] + 1)
-        row = jnp.where(ages[None] < frames.length, row, NOWHERE)
-        return dataclasses.replace(frames, pool=put(frames.pool, row, columns["frame"]))
-
-    return state._replace(storage=map_frames(fill, state.storage))
-
-
-def settle(buffer: Buffer, state: State) -> State:
-    """Once the steps are in: drop those whose frames did not fit, and find the episodes."""
-    ring = state.ring
-    if (evicted := buffer._storage.evicted(state.storage, ring, ring.length)) is not None:
+    if (evicted := parts.storage.evicted(state.storage, ring, ring.length)) is not None:
         ring = ring.without(evicted)
+    slot = ring.oldest(ring.length)
     if ring.episodes is not None:
-        slot = ring.oldest(ring.length)
-        steps, held = buffer._read(state, slot), slot >= 0
+        steps, held = reading.stored(parts, state, slot), slot >= 0
         ends = held & (steps.terminated | steps.truncated)
         ring = ring.record_episodes(Write(held, ring.age(slot), slot, ends))
-    return state._replace(ring=ring)
+    drawable = parts.steps(state._replace(ring=ring))
+    drawable, _ = drawable.judge(jnp.where(ring.age(slot) >= drawable.lag, slot, -1))
+    return state._replace(ring=ring, queue=drawable.queue)
 
 
-def finish(buffer: Buffer, state: State, max_priority: Array) -> State:
-    return state._replace(sampler=buffer.sampler.resume(state.sampler, state.ring, max_priority[0]))
+def _as_saved(state: State, table: str, columns: Columns, dtype: Any) -> Columns:
+    """bfloat16 is held as the float16 with its bits, but saved as the integer with them."""
+    leaves = named_leaves(state.layout.value.spec.step)
+    carried = {name for name, leaf in leaves.items() if leaf.dtype == jnp.bfloat16}
+    return {
+        name: lax.bitcast_convert_type(x, dtype)
+        if {name, table} & carried and x.dtype.itemsize == 2
+        else x
+        for name, x in columns.items()
+    }

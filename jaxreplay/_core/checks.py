@@ -1,20 +1,33 @@
 """Checks on the arguments of a buffer's methods, other than steps."""
 
+import math
+from collections.abc import Sequence
 from numbers import Number
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxreplay._core.index import Index
 from jaxreplay._core.settings import check_range, whole
 from jaxreplay._core.spec import Spec
 from jaxreplay._core.types import Array, PyTree, Scalar
+from jaxreplay._ops.dtypes import is_key
+
+Numbers = ArrayLike | Sequence[Any]
 
 
-def unlisted(value: Any) -> Any:
-    """Turn a list into one array; `jit` would take it for a pytree of scalars."""
-    return jnp.asarray(value) if isinstance(value, list | tuple) else value
+def detached(value: Any) -> Any:
+    """A list as one array, and a NumPy array as a copy.
+
+    JAX may read a NumPy array after the call has returned, when the caller is reusing it.
+    """
+    if isinstance(value, list | tuple):
+        on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
+        return jnp.array(value) if on_device else np.array(value)
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def numeric(tree: PyTree, root: str = "step") -> PyTree:
@@ -29,12 +42,6 @@ def numeric(tree: PyTree, root: str = "step") -> PyTree:
                 f"{got}. Convert it, or leave it out."
             )
     return tree
-
-
-def add_arguments(steps: PyTree, where: Any, priority: Any) -> tuple[PyTree, Any, Any]:
-    """Make the arguments of `add` or `extend` fit for `jit`. Inside it, `added` checks them."""
-    where, priority = unlisted(where), unlisted(priority)
-    return numeric(steps), where, priority
 
 
 def added(
@@ -79,25 +86,57 @@ def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
             f"{(*shape, 1)}; got {priority.shape}. Reduce errors to one per row, for sequences "
             "with jaxreplay.sequence_priority."
         )
-    return priority.reshape(-1)
+    return priority.reshape(shape)
 
 
-def _key(value: Any) -> None:
-    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
-    typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (shape == () if typed else dtype == np.uint32 and np.ndim(value) == 1):
-        got = type(value).__name__ if dtype is None else f"{dtype}{list(np.shape(value))}"
-        raise TypeError(
-            f"sample(state, key, batch_size) needs one key from jax.random.key, got {got}."
-        )
+def positions(name: str, value: Array) -> Array:
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be whole numbers, got {value.dtype}. Cast it to int.")
+    return value.astype(jnp.int32)
 
 
-def sample_arguments(key: Array, batch_size: int, beta: Scalar | None) -> int:
-    """Returns the batch size as an int."""
-    _key(key)
+def rows(where: Array | None, shape: tuple[int, ...]) -> Array:
+    if where is not None and where.shape != shape:
+        raise ValueError(f"where needs the index's shape, {shape}; got {where.shape}.")
+    return jnp.ones(shape, bool) if where is None else where.astype(bool)
+
+
+def is_one_key(value: Any) -> bool:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    return dtype is not None and (
+        shape == () if is_key(dtype) else dtype == np.uint32 and len(shape) == 1
+    )
+
+
+def key(value: Any, call: str) -> Any:
+    if not is_one_key(value):
+        dtype = getattr(value, "dtype", None)
+        got = type(value).__name__ if dtype is None else f"{dtype}{list(value.shape)}"
+        raise TypeError(f"{call} needs one key from jax.random.key, got {got}.")
+    return detached(value)
+
+
+def batch_shape(batch_size: Any, beta: Scalar | None) -> tuple[int, ...]:
+    """Check `sample`'s arguments, and return the batch size as a shape."""
     if beta is not None:
         check_range("beta", beta, 1)
-    return whole("batch_size", batch_size, 1)
+    sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
+    shape = tuple(whole("batch_size", size, 1) for size in sizes)
+    if math.prod(shape) >= 2**31:
+        raise ValueError(f"batch_size must be below 2**31, got {batch_size}.")
+    return shape
+
+
+def index(value: Any) -> Index:
+    instance("index", value, Index, "batch.index, or a slice of it")
+    if value.source is not None:
+        raise TypeError("This index comes from a Mixture. Pass it to that Mixture's methods.")
+    return jax.tree.map(detached, value)
+
+
+def untraced(tree: PyTree) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise TypeError("Stateful cannot be used inside jit or scan. Use the Buffer's methods.")
 
 
 def instance(name: str, value: Any, kind: type, source: str) -> None:

@@ -5,7 +5,7 @@ import types
 
 _MOVED = {
     "_buffer": ["_core.buffer"],
-    "_hindsight": ["_goals.hindsight"],
+    "_hindsight": ["_goals.hindsight", "_goals.sparse"],
     "_sharded": ["_wrappers.sharded"],
     "_types": ["_core.types"],
 }

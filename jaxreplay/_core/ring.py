@@ -3,16 +3,16 @@
 Slots are numbered `env * length + column`. A step's age is how many newer steps its ring holds.
 """
 
-import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.types import Array, Index, PyTree
+from jaxreplay._core.types import Array, PyTree
 from jaxreplay._ops.arrays import NOWHERE, after, count, put, running_count, take
 from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.search import split_rank
+from jaxreplay._ops.static import Static, static
 
 
 class Write(NamedTuple):
@@ -23,6 +23,15 @@ class Write(NamedTuple):
     slot: Array  # NOWHERE if skipped, or overwritten within this write
     ends: Array | None  # taken, and the last step of an episode
 
+    def places(self, carried: Array) -> tuple[Array, Array]:
+        """Each row's place in its episode, and the next step's, when the first has `carried`."""
+        added, earlier = count(self.taken, 0)[None], -carried[None]
+        ends = jnp.zeros_like(self.taken) if self.ends is None else self.ends
+        # Where each row's episode starts, counted in this write's rows; negative if earlier.
+        next_start = lax.cummax(jnp.where(ends, added - self.age, earlier))
+        start = jnp.concatenate([earlier, next_start[:-1]])
+        return added - 1 - self.age - start, added[0] - next_start[-1]
+
 
 class Episodes(NamedTuple):
     """Episodes are numbered modulo the ring's length, which is the most that it can hold."""
@@ -32,21 +41,22 @@ class Episodes(NamedTuple):
     newest: Array  # [envs * length], by number: the slot of the episode's newest step
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Ring:
+class Ring(NamedTuple):
     head: Array  # [envs], the next column to write: the clock modulo the length
     size: Array  # [envs]
     clock: Counter  # [envs], steps ever added
     episodes: Episodes | None
-    length: int = dataclasses.field(metadata={"static": True})
-    delay: int = dataclasses.field(metadata={"static": True})
+    columns: Static[int]
 
     @classmethod
-    def empty(cls, envs: int, length: int, delay: int, episodic: bool) -> "Ring":
+    def empty(cls, envs: int, length: int, episodic: bool) -> "Ring":
         zeros, table = jnp.zeros(envs, jnp.int32), jnp.zeros(envs * length, jnp.int32)
         episodes = Episodes(zeros, table, table) if episodic else None
-        return cls(zeros, zeros, Counter.zeros(envs), episodes, length, delay)
+        return cls(zeros, zeros, Counter.zeros(envs), episodes, static(length))
+
+    @property
+    def length(self) -> int:
+        return self.columns.value
 
     @property
     def envs(self) -> Array:
@@ -61,8 +71,9 @@ class Ring:
         return jnp.arange(self.num_slots, dtype=jnp.int32)
 
     @property
-    def drawable(self) -> Array:
-        return jnp.maximum(self.size - self.delay, 0)
+    def newest(self) -> Array:
+        """`[envs]`: each ring's newest slot, or NOWHERE."""
+        return self.by_age(jnp.zeros_like(self.head)[None])[0]
 
     def env(self, slot: Array) -> Array:
         return lax.div(slot, jnp.int32(self.length))
@@ -85,30 +96,26 @@ class Ring:
 
     def by_age(self, age: Array) -> Array:
         """The slots with the ages `[n, envs]`, or NOWHERE where no step is held."""
-        held = (age >= 0) & (age < self.size[None])
-        return jnp.where(held, self.slot(self.envs[None], age), NOWHERE)
+        slot = self.envs[None] * self.length + (self.head[None] - 1 - age) % self.length
+        return jnp.where((age >= 0) & (age < self.size[None]), slot, NOWHERE)
 
-    def nth(self, rank: Array, counts: Array) -> Array:
-        """Number the oldest `counts` steps of all rings in turn; return the slot of `rank`."""
-        ends = lax.cumsum(counts)
-        method = "compare_all" if len(ends) <= 64 else "scan"
-        env = jnp.searchsorted(ends[:-1], rank, side="right", method=method).astype(jnp.int32)
-        column = take(self.head - self.size - ends + counts, env) + rank
-        return env * self.length + column % self.length
+    def nth(self, rank: Array) -> Array:
+        """Number the held steps of all rings in turn; return the slot of `rank`."""
+        return self.slot(*split_rank(rank, self.size))
 
     def serial(self, slot: Array) -> Array:
         return take(self.clock.low, self.env(slot)) - 1 - self.age(slot).astype(jnp.uint32)
 
-    def holds(self, index: Index) -> Array:
-        """Whether a step drawn earlier is still there."""
-        env = self.env(index.slot)
-        age = take(self.clock.low, env) - 1 - index.serial
-        held = age < take(self.size, env).astype(jnp.uint32)
-        return held & (age >= self.delay) & (index.slot >= 0)
+    def find(self, env: Array, serial: Array) -> Array:
+        """The slot of the step that got this serial number, or NOWHERE if it is not held."""
+        age = take(self.clock.low, env) - 1 - serial
+        held = (env >= 0) & (env < len(self.head)) & (age < take(self.size, env).astype(jnp.uint32))
+        return jnp.where(held, self.slot(env, age.astype(jnp.int32)), NOWHERE)
 
     def extent(self, slot: Array) -> tuple[Array, Array]:
         """How many held steps of this step's episode lie before it, and how many after."""
-        assert self.episodes is not None
+        if self.episodes is None:  # steps without flags form one endless episode
+            return self.older(slot), self.age(slot)
         _, numbers, newest = self.episodes
         env, number = self.env(slot), take(numbers, slot)
         base = env * self.length
@@ -119,15 +126,14 @@ class Ring:
 
     def advance(self, taken: Array, ends: Array | None, incoming: PyTree) -> tuple["Ring", Write]:
         """Make room for the rows that are `taken`, once all that is `incoming` is computed."""
-        added = after(count(taken, 0), incoming)
-        ring = dataclasses.replace(
-            self,
-            head=(self.head + added) % self.length,
+        added = count(taken, 0)
+        ring = self._replace(
+            head=(after(self.head, incoming) + added) % self.length,
             size=jnp.minimum(self.size + added, self.length),
             clock=self.clock.plus(added),
         )
         age = added[None] - running_count(taken)
-        slot = jnp.where(taken & (age < self.length), ring.slot(ring.envs[None], age), NOWHERE)
+        slot = jnp.where(taken, ring.by_age(age), NOWHERE)
         write = Write(taken, age, slot, None if ends is None else ends & taken)
         return ring.record_episodes(write), write
 
@@ -144,23 +150,18 @@ class Ring:
             put(numbers, write.slot, number),
             put(newest, entry, write.slot),
         )
-        return dataclasses.replace(self, episodes=episodes)
+        return self._replace(episodes=episodes)
 
     def end_episodes(self, ended: Array) -> "Ring":
         if self.episodes is None:
             return self
         current = (self.episodes.current + ended.astype(jnp.int32)) % self.length
-        return dataclasses.replace(self, episodes=self.episodes._replace(current=current))
-
-    def released(self, write: Write) -> Array:
-        """The slots that a write has made drawable: its own, or with a delay earlier ones."""
-        return self.by_age(jnp.where(write.taken, write.age + self.delay, -1))
+        return self._replace(episodes=self.episodes._replace(current=current))
 
     def oldest(self, most: int) -> Array:
         """The slots `[most, envs]` of each ring's oldest steps."""
-        rank = jnp.arange(min(most, self.length), dtype=jnp.int32)
-        return self.by_age(self.size[None] - 1 - rank[:, None])
+        return self.by_age(self.size[None] - 1 - jnp.arange(most, dtype=jnp.int32)[:, None])
 
     def without(self, oldest: Array) -> "Ring":
         """Let go of the `oldest` slots."""
-        return dataclasses.replace(self, size=self.size - count(oldest >= 0, 0))
+        return self._replace(size=self.size - count(oldest >= 0, 0))

@@ -12,19 +12,30 @@ import numpy as np
 T = TypeVar("T")
 
 
+class Traced:
+    """Marks a callback that is a pytree of settings itself, so its holder does not freeze it."""
+
+
 def traced(*names: str) -> Callable[[type[T]], type[T]]:
     """Make a frozen dataclass a pytree in which the named fields may hold tracers."""
 
     def register(cls: Any) -> Any:
-        static = tuple(f.name for f in dataclasses.fields(cls) if f.name not in names)
+        fields = [field.name for field in dataclasses.fields(cls)]
 
         def flatten(self: Any) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(self, n) for n in names], tuple(getattr(self, n) for n in static)
+            children, fixed = [], []
+            for name in fields:
+                value = getattr(self, name)
+                is_child = name in names or isinstance(value, Traced)
+                fixed.append(Traced if is_child else value)
+                children += [value] * is_child
+            return children, tuple(fixed)
 
         def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
             # Skips the checks in `__init__`: JAX also rebuilds pytrees around placeholders.
-            self = object.__new__(cls)
-            vars(self).update(zip(names + static, (*children, *fixed), strict=True))
+            self, children = object.__new__(cls), iter(children)
+            for name, value in zip(fields, fixed, strict=True):
+                vars(self)[name] = next(children) if value is Traced else value
             return self
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)
@@ -57,8 +68,8 @@ def settle_whole(config: Any, **lows: int) -> None:
         object.__setattr__(config, name, whole(name, getattr(config, name), low))
 
 
-def check_range(name: str, value: Any, high: float = math.inf) -> None:
-    """Check that a float setting is a scalar and, unless it is traced, within [0, high]."""
+def check_range(name: str, value: Any, high: float = math.inf, low: float = 0) -> None:
+    """Check that a float setting is a scalar and, unless it is traced, within its bounds."""
     if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         fix = " Call the schedule and pass its value to sample." if callable(value) else ""
         raise TypeError(f"{name} must be a number, got {value!r}.{fix}")
@@ -69,8 +80,8 @@ def check_range(name: str, value: Any, high: float = math.inf) -> None:
         )
     if isinstance(value, jax.core.Tracer):
         return
-    if not (math.isfinite(value) and 0 <= float(value) <= high):
-        bounds = "finite and at least 0" if high == math.inf else f"between 0 and {high}"
+    if not (math.isfinite(value) and low <= float(value) <= high):
+        bounds = f"finite and at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, got {value}.")
 
 
@@ -83,8 +94,3 @@ def check_part(name: str, value: Any, interface: type, expected: str) -> None:
     if value is not None and not isinstance(value, interface):
         fix = f" Write {value.__name__}(...)." if isinstance(value, type) else ""
         raise TypeError(f"{name} must be {expected}, got {value!r}.{fix}")
-
-
-def describe(part: Any, settings: tuple[str, ...]) -> str:
-    values = ", ".join(f"{name}={getattr(part, name)!r}" for name in settings)
-    return f"{type(part).__name__}({values})"

@@ -1,14 +1,62 @@
-"""The figures in `Stats` that take a pass over the buffer."""
+"""The calls that count, over all shards."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.types import Array, PyTree
-from jaxreplay._ops.arrays import count
-from jaxreplay._samplers.base import Peers, nonzero
+from jaxreplay._core import reading
+from jaxreplay._core.parts import Parts
+from jaxreplay._core.peers import Peers
+from jaxreplay._core.state import State
+from jaxreplay._core.types import Array, PyTree, Stats, Transition
+from jaxreplay._ops.arrays import count, nonzero
+from jaxreplay._samplers.base import PrioritySampler
 
 
-def mean_over_steps(values: PyTree, held: Array, peers: Peers) -> Array | None:
+def size(parts: Parts, state: State) -> Array:
+    return parts.peers.sum(jnp.sum(state.ring.size, dtype=jnp.int32))
+
+
+def can_sample(parts: Parts, state: State, min_size: Array) -> Array:
+    return _drawable(parts, state) >= jnp.ceil(min_size).astype(jnp.int32)
+
+
+def can_add(parts: Parts, state: State, time: Array) -> Array:
+    return parts.peers.all(parts.storage.room(state.storage, state.ring) >= time.astype(jnp.int32))
+
+
+def stats(parts: Parts, state: State) -> Stats:
+    ring, peers, rewards = state.ring, parts.peers, None
+    if isinstance(state.layout.value.spec.step, Transition):
+        rewards = reading.stored(parts, state, ring.slots).reward
+    if isinstance(parts.sampler, PrioritySampler):
+        effective = _effective_size(parts.sampler.masses(state.sampler), peers)
+    else:
+        effective = _drawable(parts, state).astype(jnp.float32)
+    nonfinite, stale = peers.sum(state.dropped.as_float())
+    return Stats(
+        size=size(parts, state),
+        is_full=peers.all((ring.size == ring.length) | parts.storage.crowded(state.storage, ring)),
+        steps_added=peers.sum(ring.clock.as_float().sum()),
+        mean_reward=_mean_over_steps(rewards, ring.older(ring.slots) >= 0, peers),
+        max_priority=peers.max(state.largest),
+        effective_sample_size=effective,
+        nonfinite_updates=nonfinite,
+        stale_updates=stale,
+    )
+
+
+def shortfall(parts: Parts, state: State) -> dict[str, Array]:
+    """The figures from which the storage explains why it holds less than its capacity."""
+    figures = parts.storage.shortfall(state.storage, state.ring)
+    return jax.tree.map(parts.peers.sum, figures)
+
+
+def _drawable(parts: Parts, state: State) -> Array:
+    counts = parts.sampler.counts(state.sampler, parts.steps(state))
+    return parts.peers.sum(jnp.sum(counts, dtype=jnp.int32))
+
+
+def _mean_over_steps(values: PyTree, held: Array, peers: Peers) -> Array | None:
     """The mean of all entries of the held steps, or `None` if `values` has no leaves."""
     leaves = [x.reshape(len(x), -1).astype(float) for x in jax.tree.leaves(values)]
     if not leaves:
@@ -17,6 +65,6 @@ def mean_over_steps(values: PyTree, held: Array, peers: Peers) -> Array | None:
     return peers.sum(total) / nonzero(peers.sum(count(held))).astype(float)
 
 
-def effective_size(masses: Array, peers: Peers) -> Array:
+def _effective_size(masses: Array, peers: Peers) -> Array:
     masses /= nonzero(peers.max(masses.max()))  # or their squares could overflow
     return peers.sum(masses.sum()) ** 2 / nonzero(peers.sum((masses**2).sum()))

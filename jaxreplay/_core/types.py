@@ -4,6 +4,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from jaxreplay._core.index import Index
+
 Array: TypeAlias = jax.Array
 PyTree: TypeAlias = Any
 Scalar: TypeAlias = float | jax.Array
@@ -55,19 +57,12 @@ class NStepTransition(NamedTuple):
     extras: PyTree = None
 
 
-class Index(NamedTuple):
-    slot: Array  # [batch], -1 on masked rows
-    serial: Array  # [batch], the ring's clock when the step was added; tells late updates apart
-    goal: Array | None = None  # [batch], steps ahead to a ranked goal, -1 if the row kept its own
-
-
 class Batch(NamedTuple):
     """What `sample` returns.
 
     Attributes:
         data: The steps as the view gives them; leaves `[batch, ...]`.
-        index: An opaque pytree for `update_priorities`; leaves `[batch]`. Any slice of it
-            can be updated.
+        index: The drawn steps, for `update_priorities`, `read` and the like.
         probability: `[batch]`, of each draw.
         weight: `[batch]` importance weights; 0 on masked rows.
         mask: `[batch]`, or `[batch, time]` for sequences; false where there is no real step.
@@ -75,7 +70,7 @@ class Batch(NamedTuple):
     """
 
     data: PyTree
-    index: PyTree
+    index: Index
     probability: Array
     weight: Array
     mask: Array
@@ -89,7 +84,8 @@ class Stats(NamedTuple):
 
     Attributes:
         size: Steps held.
-        is_full: Whether every slot holds a step.
+        is_full: Whether no ring has room left: every slot holds a step or, under `Compact`,
+            steps have begun to leave early.
         steps_added: Steps ever added, without those that `where` skipped.
         mean_reward: Over the steps held; `None` unless steps are `Transition`s.
         max_priority: The largest priority accepted so far, at least 1.

@@ -1,25 +1,23 @@
 """Hindsight: which goal a row is judged against."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._core.ring import Ring
 from jaxreplay._core.settings import check_choice, check_range, traced
-from jaxreplay._core.spec import cast, named_leaves
 from jaxreplay._core.types import Array, PyTree, Scalar, Transition
+from jaxreplay._goals.callbacks import GoalFn, call, check_key, fit
+from jaxreplay._goals.sparse import sparse_reward
 from jaxreplay._ops.arrays import NOWHERE
 from jaxreplay._ops.noise import Noise
 from jaxreplay._views.base import Window
 
-GoalFn = Callable[[PyTree, PyTree, PyTree], Any]
 
-
-@traced("probability")
+@traced("probability", "discount")
 @dataclasses.dataclass(frozen=True)
 class Hindsight:
     """Hindsight experience replay (Andrychowicz et al. 2017), applied when sampling.
@@ -36,6 +34,8 @@ class Hindsight:
         probability: The share of rows to relabel. The paper's k is `k / (k + 1)`.
         get_achieved: `obs -> goal`. By default `obs["achieved_goal"]`.
         set_desired: `(obs, goal) -> obs`. By default it replaces `obs["desired_goal"]`.
+        discount: With `"future"`, the goal k steps ahead has a chance in proportion to
+            `discount**k`, within the episode. `None` is uniform.
     """
 
     reward_fn: GoalFn
@@ -44,6 +44,7 @@ class Hindsight:
     probability: Scalar = 0.8
     get_achieved: Callable[[PyTree], PyTree] | None = None
     set_desired: Callable[[PyTree, PyTree], PyTree] | None = None
+    discount: Scalar | None = None
 
     needs_episodes = True
 
@@ -56,6 +57,13 @@ class Hindsight:
             raise TypeError("reward_fn needs a threshold: write sparse_reward(0.05).")
         check_choice("strategy", self.strategy, "future", "final", "episode", "random")
         check_range("probability", self.probability, 1)
+        if self.discount is not None:
+            check_range("discount", self.discount, 1)
+            if self.strategy != "future":
+                raise ValueError(
+                    f'discount weighs later goals, so it needs strategy="future"; got '
+                    f"{self.strategy!r}."
+                )
 
     def check(self, step: Transition) -> None:
         """Try the callbacks on an example."""
@@ -68,6 +76,8 @@ class Hindsight:
         before, after = ring.extent(slot)
         if ahead is not None:
             source = ring.shift(slot, ahead)
+        elif self.discount is not None:
+            source = ring.shift(slot, noise.geometric(after, jnp.float32(self.discount)))
         elif self.strategy == "future":
             source = ring.shift(slot, noise.below(after + 1))
         elif self.strategy == "final":
@@ -75,7 +85,7 @@ class Hindsight:
         elif self.strategy == "episode":
             source = ring.shift(slot, noise.below(before + after + 1) - before)
         else:
-            source = ring.nth(noise.below(jnp.sum(ring.size, dtype=jnp.int32)), ring.size)
+            source = ring.nth(noise.below(jnp.sum(ring.size, dtype=jnp.int32)))
         return jnp.where(noise.uniform() < jnp.float32(self.probability), source, NOWHERE)
 
     def apply(
@@ -105,7 +115,7 @@ class Hindsight:
 
     def _relabel(self, step: Transition, goal: PyTree) -> Transition:
         arguments = self._achieved(step.next_obs), goal, step.extras
-        reward = _fit("reward_fn", _call("reward_fn", self.reward_fn, *arguments), step.reward)
+        reward = fit("reward_fn", call("reward_fn", self.reward_fn, *arguments), step.reward)
         step = step._replace(
             obs=self._desire(step.obs, goal),
             next_obs=self._desire(step.next_obs, goal),
@@ -113,72 +123,21 @@ class Hindsight:
         )
         if self.terminated_fn is None:
             return step
-        flag = _call("terminated_fn", self.terminated_fn, *arguments)
+        flag = call("terminated_fn", self.terminated_fn, *arguments)
         flag = jax.tree.map(lambda x: jnp.asarray(x).astype(bool), flag)
-        terminated = _fit("terminated_fn", flag, step.terminated)
+        terminated = fit("terminated_fn", flag, step.terminated)
         truncated = step.truncated | (step.terminated & ~terminated)
         return step._replace(terminated=terminated, truncated=truncated)
 
     def _achieved(self, obs: PyTree) -> PyTree:
         if self.get_achieved is not None:
-            return _call("get_achieved", self.get_achieved, obs)
-        _check_key(obs, "achieved_goal", "get_achieved")
+            return call("get_achieved", self.get_achieved, obs)
+        check_key(obs, "achieved_goal", "get_achieved")
         return obs["achieved_goal"]
 
     def _desire(self, obs: PyTree, goal: PyTree) -> PyTree:
         if self.set_desired is not None:
-            return _fit("set_desired", _call("set_desired", self.set_desired, obs, goal), obs)
-        _check_key(obs, "desired_goal", "set_desired")
-        goal = _fit("The achieved goal", goal, obs["desired_goal"])
+            return fit("set_desired", call("set_desired", self.set_desired, obs, goal), obs)
+        check_key(obs, "desired_goal", "set_desired")
+        goal = fit("The achieved goal", goal, obs["desired_goal"])
         return type(obs)({**obs, "desired_goal": goal})
-
-
-def _check_key(obs: PyTree, key: str, callback: str) -> None:
-    if not isinstance(obs, Mapping) or key not in obs:
-        raise ValueError(
-            f"Hindsight looks for obs[{key!r}], but the observation holds "
-            f"{', '.join(named_leaves(obs, 'obs'))}. Use that key, or pass {callback}=."
-        )
-
-
-def _call(name: str, callback: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        result = callback(*arguments)
-    except jax.errors.JAXTypeError as error:
-        raise TypeError(
-            f"{name} cannot be traced: it runs inside jit, so it must use jax.numpy, with "
-            "jnp.where in place of `if`. An environment's compute_reward is NumPy code; for the "
-            "usual distance reward, pass jaxreplay.sparse_reward(threshold)."
-        ) from error
-    if result is None:
-        raise TypeError(f"{name} returned None. Make it return its result.")
-    return result
-
-
-def _fit(name: str, result: PyTree, stored: PyTree) -> PyTree:
-    """Check a callback's result against what it replaces, and give it that dtype."""
-    shapes = [jax.tree.map(jnp.shape, x) for x in (result, stored)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(
-            f"{name} gave shape {shapes[0]}, but what it replaces has shape {shapes[1]}. "
-            "Write it for one step, without a batch axis, and make it match the example."
-        )
-    return jax.tree.map(
-        lambda new, old: new if new is old else cast(name, jnp.asarray(new), old.dtype),
-        result,
-        stored,
-    )
-
-
-def sparse_reward(threshold: Scalar) -> GoalFn:
-    """A `reward_fn`: 0 within the Euclidean distance `threshold` of the goal, and -1 beyond."""
-    check_range("threshold", threshold)
-    return functools.partial(_sparse_reward, threshold)
-
-
-def _sparse_reward(
-    threshold: Scalar, achieved: PyTree, goal: PyTree, extras: PyTree = None
-) -> Array:
-    gaps = jax.tree.map(lambda a, b: jnp.asarray(a, float) - jnp.asarray(b, float), achieved, goal)
-    distance = jnp.sqrt(sum(jnp.sum(gap**2) for gap in jax.tree.leaves(gaps)))
-    return jnp.where(distance <= jnp.asarray(threshold, float), jnp.float32(0), -1)

@@ -1,177 +1,388 @@
 """A buffer for Python loops."""
 
-from typing import Any, NamedTuple
+import copy
+import dataclasses
+import functools
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
+from jaxreplay._checkpoint.io import save
 from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.settings import whole
+from jaxreplay._core.checks import Numbers, detached
+from jaxreplay._core.engine import engine_of
+from jaxreplay._core.index import Index
+from jaxreplay._core.methods import BatchSize, ViewChoice, sample_options, shortfall
+from jaxreplay._core.settings import check_part, check_range, whole
+from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree, Scalar, Stats
-from jaxreplay._host.watch import ResetWatch
+from jaxreplay._host.delivery import Delivery, arrived
+from jaxreplay._host.intake import Intake
+from jaxreplay._host.owner import Owner
+from jaxreplay._host.placement import Placement
+from jaxreplay._host.rate_limit import Balance, RateLimit
+from jaxreplay._host.watch import Watch
+from jaxreplay._samplers.base import GoalSampler
+from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._wrappers.sharded import Sharded
 
-
-class _Writes(NamedTuple):
-    """The arguments of writes that wait to run, in this order, with the next call that reads.
-
-    A call into JAX costs more than such a write, so a cycle makes one call in place of three.
-    """
-
-    update: tuple[Any, ...] | None = None
-    add: tuple[Any, ...] | None = None
+_POLL = 0.5  # seconds; a waiter looks again this often, in case an interrupt cut its wake-up short
 
 
 class Stateful:
     """Owns a buffer's state and a random key, and writes in place.
 
-    It is for Python loops around environments on the host. Inside `jit`, use the `Buffer`.
+    It is for Python loops around environments on the host; inside `jit`, use the `Buffer`. Its
+    methods are the buffer's, without the state and the key.
 
-    Attributes:
-        buffer: The `Buffer` or `Sharded` that it wraps.
-        key: The key for the next `sample`, as two uint32. Save it with the state to resume.
+    If `add` returns, the step is stored exactly once, whatever is interrupted or raised later and
+    however many threads call. Arguments may be reused or donated as soon as a call returns.
+
+    Args:
+        buffer: The `Buffer` or `Sharded` to wrap.
+        example: As for `init`.
+        seed: For sampling.
+        device: Holds the state; by default JAX's first device.
+        output: The device or sharding that batches are delivered to.
+        prefetch: Keep this many batches drawn and on their way. They are that many calls old,
+            in their steps, priorities and `beta`.
+        limit: A `RateLimit`, to keep actor threads and a learner in step.
     """
 
-    def __init__(self, buffer: Buffer | Sharded, example: PyTree, seed: int = 0) -> None:
-        if not isinstance(buffer, Sharded):
-            checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
-        self.buffer: Any = buffer
-        self.key = jax.random.PRNGKey(whole("seed", seed, 0))
-        self.state = buffer.init(example)
-        settings = buffer.buffer if isinstance(buffer, Sharded) else buffer
-        self._resets = ResetWatch(settings.num_envs)
-        # Asking whether it is empty waits for the device, so ask only while it still could be.
-        self._may_run_dry = settings.sampler.picks_goals or bool(
-            settings.storage and settings.delay
-        )
-
-        self._checked: set[Any] = set()  # the kinds of writes that are known to be good
-
-        def advance(state: Any, writes: _Writes) -> Any:
-            if writes.update is not None:
-                state = buffer.update_priorities(state, *writes.update)
-            if writes.add is not None:
-                state = buffer.add(state, *writes.add[:2], priority=writes.add[2])
-            return state
-
-        def sample(state: Any, key: Array, size: int, beta: Scalar | None) -> tuple[Array, Batch]:
-            # Sampling hashes the key, so counting gives fresh bits, and is cheaper than a split.
-            return key.at[0].add(1), buffer.sample(state, key, size, beta)
-
-        def cycle(state: Any, writes: _Writes, *arguments: Any) -> tuple[Any, Array, Batch]:
-            state = advance(state, writes)
-            return state, *sample(state, *arguments)
-
-        self._sample = jax.jit(sample, static_argnums=2)
-        self._cycle = jax.jit(cycle, static_argnums=3, donate_argnums=0)
-        self._advance, self._extend, self._end = (
-            jax.jit(method, donate_argnums=0)
-            for method in (advance, buffer.extend, buffer.end_episodes)
-        )
+    def __init__(
+        self,
+        buffer: Buffer | Sharded,
+        example: PyTree,
+        seed: int = 0,
+        *,
+        device: Any = None,
+        output: Any = None,
+        prefetch: int = 0,
+        limit: RateLimit | None = None,
+    ) -> None:
+        engine_of(buffer)
+        check_part("limit", limit, RateLimit, "a RateLimit or None")
+        self._open(Placement.checked(buffer, device, output), whole("prefetch", prefetch, 0), limit)
+        # Sampling hashes the key, so counting on from it gives fresh bits.
+        self._key = int(np.random.SeedSequence(whole("seed", seed, 0)).generate_state(1, "u8")[0])
+        self._own(buffer, self._placement.init(buffer, example))
+        self._watch = Watch(self._intake.spec.step, self._intake.parts.num_envs)
 
     @property
-    def state(self) -> Any:
-        """The live state, for `save` or the pure methods. Assign to it to restore one.
+    def buffer(self) -> Buffer | Sharded:
+        """What it wraps. Another one that fits the state may be assigned; that compiles anew."""
+        return self._owner.buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Buffer | Sharded) -> None:
+        with self._lock:
+            self._own(buffer, self.state)
+
+    @property
+    def state(self) -> State:
+        """The live state, for the pure methods. Assign to it to restore one.
 
         The next write reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
         """
-        self._flush()
-        return self._state
+        return self._read(lambda state: state)
 
     @state.setter
-    def state(self, state: Any) -> None:
-        self._has_steps = bool(self.buffer.can_sample(state))
-        self._state = state
-        self._waiting = _Writes()
+    def state(self, state: State) -> None:
+        with self._lock:
+            checks.instance("state", state, State, "what init, add or load returned")
+            self._own(self.buffer, self._placement.hold(state))
+            if self._balance:
+                limit = self._balance.limit
+                self._balance = Balance(limit, min(len(self), limit.min_size))
+                self._changed.notify_all()
+
+    @property
+    def key(self) -> Array:
+        """The key for the next `sample`, as two uint32. Save it with the state to resume."""
+        return jnp.array([self._key & 0xFFFFFFFF, self._key >> 32], jnp.uint32)
+
+    @key.setter
+    def key(self, key: Array) -> None:
+        words = np.asarray(jax.random.key_data(checks.key(key, "Stateful.key")))
+        self._key = int(words[0]) | int(words[1]) << 32
 
     def add(
-        self, step: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
+        self,
+        step: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """As `Buffer.add`. The arrays may be reused as soon as it returns."""
-        arguments = _snapshot(step, where, priority)
-        on_device = self._check(_Writes(add=arguments))
-        if self._waiting.add:
-            self._flush()
-        self._waiting = _Writes(self._waiting.update, arguments)
-        if on_device:  # the caller may go on to donate them
-            self._flush()
-        else:
-            self._resets.see(*arguments[:2])
+        """As `Buffer.add`. A rate limit makes it wait, or raise `TimeoutError` at `timeout`."""
+        if where is not None or priority is not None:
+            where, priority = detached(where), detached(priority)
+        record = self._intake.record("add", (step, priority, where))
+        with self._lock:
+            steps = self._admit(1, where, timeout) if self._balance or self._closed else 0
+            if record is not None:
+                self._owner.stage(record)
+            else:
+                self._write("add", (self._intake.own(step), where, priority))
+            if self._watch.evidence and (record is not None or self._looks_at(step, where)):
+                self._warn(self._watch.see(step, where))
+            self._added(1, steps)
 
     def extend(
-        self, steps: PyTree, where: ArrayLike | None = None, *, priority: ArrayLike | None = None
+        self,
+        steps: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """As `Buffer.extend`. It compiles once for each length of the time axis."""
-        steps, where, priority = _snapshot(checks.numeric(steps), where, priority)
-        self._state = self._extend(self.state, steps, where, priority=priority)
+        """As `Buffer.extend` and `add`. Lengths may vary: it compiles for only a few."""
+        where = detached(where)
+        blocks = self._intake.blocks(steps, where, detached(priority))
+        rows = len(jax.tree.leaves(steps)[0]) if blocks else 0
+        with self._lock:
+            count = self._admit(rows, where, timeout)
+            self._write("extend", *blocks)
+            self._watch.final.clear()
+            self._added(rows, count)
 
-    def sample(self, batch_size: int, beta: Scalar | None = None) -> Batch:
-        """As `Buffer.sample`, but it raises `ValueError` if nothing can be drawn."""
-        batch_size = checks.sample_arguments(self.key, batch_size, beta)
-        if self._may_run_dry or not self._has_steps:
-            self._has_steps = self.can_sample()
-        if not self._has_steps:
-            why = "it is empty"
-            if len(self):
-                why = f"its {len(self)} steps wait for the delay, or for an episode to finish"
-            raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
-        if any(self._waiting):
-            result = self._cycle(self._state, self._waiting, self.key, batch_size, beta)
-            (self._state, self.key, batch), self._waiting = result, _Writes()
-        else:
-            self.key, batch = self._sample(self._state, self.key, batch_size, beta)
-        return batch
+    def sample(
+        self,
+        batch_size: BatchSize,
+        beta: Scalar | None = None,
+        *,
+        view: ViewChoice = ...,
+        sampler: Uniform | None = None,
+        timeout: float | None = None,
+    ) -> Batch:
+        """As `Buffer.sample`, but it raises `ValueError` if nothing can be drawn.
 
-    def update_priorities(self, index: PyTree, priority: ArrayLike) -> None:
+        Under a rate limit it waits, or raises `TimeoutError` after `timeout` seconds. A call with
+        its own `view` or `sampler` is not prefetched.
+        """
+        if checks.is_one_key(batch_size):
+            raise TypeError("Stateful owns its key, so call sample(batch_size) without one.")
+        shape, options = checks.batch_shape(batch_size, beta), sample_options(view, sampler)
+        rows = math.prod(shape)
+        with self._lock:
+            self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
+            if self._delivery.prefetch and not options:
+                batch = self._delivery.next(shape, lambda: self._draw(shape, beta, {}))
+            else:
+                batch = self._delivery.now(self._draw(shape, beta, options))
+            if self._balance:
+                self._balance.sampled += rows
+                self._changed.notify_all()
+        return arrived(batch)
+
+    def update_priorities(
+        self, index: Index, priority: Numbers, where: Numbers | None = None
+    ) -> None:
         """As `Buffer.update_priorities`."""
-        writes = _Writes(update=_snapshot(index, priority))
-        self._check(writes)
-        self._flush()
-        self._waiting = writes
+        checks.instance("index", index, Index, "batch.index, or a slice of it")
+        arguments = index, detached(priority), detached(where)
+        record = self._intake.record("update_priorities", arguments)
+        with self._lock:
+            if record is None:
+                self._write("update_priorities", (checks.index(index), *arguments[1:]))
+            else:
+                self._owner.stage(record)
 
-    def end_episodes(self, where: ArrayLike | None = None) -> None:
+    def end_episodes(self, where: Numbers | None = None) -> None:
         """As `Buffer.end_episodes`."""
-        self._state = self._end(self.state, _snapshot(None, where)[1])
+        self._write("end_episodes", (detached(where),))
 
-    def can_sample(self, min_size: int = 1) -> bool:
+    def rewrite(self, index: Index, values: PyTree, where: Numbers | None = None) -> None:
+        """As `Buffer.rewrite`."""
+        self._write("rewrite", (checks.index(index), self._intake.own(values), detached(where)))
+
+    def pop(self, length: int) -> tuple[PyTree, Array]:
+        """As `Buffer.pop`; returns `(steps, mask)`."""
+        length = whole("length", length, 1)
+        with self._lock:
+            # Reading is what can run out of memory, so it comes first and donates nothing.
+            oldest = jax.block_until_ready(self._read(_oldest, self.buffer, length))
+            oldest = self._delivery.now(oldest)
+            self._has_steps = False
+            self._delivery.ahead.clear()
+            self._owner.write("pop", [()], length)
+            return oldest
+
+    def read(self, index: Index, *, view: ViewChoice = ...) -> Batch:
+        """As `Buffer.read`."""
+        with self._lock:
+            key, index = self._placement.bring((self.key, index))
+            batch = self._read(self.buffer.read, index, view=view, key=key)
+            self._key = (self._key + 1) % 2**64
+        return self._delivery.now(batch)
+
+    def locate(self, position: Numbers, env: Numbers | None = None) -> Index:
+        """As `Buffer.locate`."""
+        arguments = self._placement.bring((detached(position), detached(env)))
+        return self._delivery.now(self._read(self.buffer.locate, *arguments))
+
+    def extent(self, index: Index) -> tuple[Array, Array]:
+        """As `Buffer.extent`."""
+        return self._delivery.now(self._read(self.buffer.extent, self._placement.bring(index)))
+
+    def can_sample(self, min_size: float = 1) -> bool:
         """As `Buffer.can_sample`."""
-        return bool(self.buffer.can_sample(self.state, min_size))
+        return bool(self._read(self.buffer.can_sample, min_size))
+
+    def can_add(self, time: int = 1) -> bool:
+        """As `Buffer.can_add`."""
+        return bool(self._read(self.buffer.can_add, time))
 
     def contents(self) -> tuple[PyTree, Array]:
         """As `Buffer.contents`."""
-        return self.buffer.contents(self.state)
+        return jax.block_until_ready(self._read(self.buffer.contents))
 
     def stats(self) -> Stats:
         """As `Buffer.stats`."""
-        return self.buffer.stats(self.state)
+        return self._read(self.buffer.stats)
 
     def __len__(self) -> int:
-        return int(self.buffer.size(self.state))
+        return int(self._read(self.buffer.size))
 
-    def _flush(self) -> None:
-        if any(self._waiting):
-            writes, self._waiting = self._waiting, _Writes()
-            self._state = self._advance(self._state, writes)
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """`jaxreplay.save` of its state, while other threads' calls wait."""
+        with self._lock:
+            save(path, self.buffer, self.state)
 
-    def _check(self, writes: _Writes) -> bool:
-        """Raise now what the writes would raise later. Returns whether they hold JAX arrays."""
-        leaves, structure = jax.tree.flatten(writes)
-        kinds = [(getattr(x, "shape", None), getattr(x, "dtype", type(x))) for x in leaves]
-        if (structure, *kinds) not in self._checked:
-            checks.numeric(writes.add and writes.add[0])
-            self._advance.eval_shape(self._state, writes)
-            self._checked.add((structure, *kinds))
-        return any(isinstance(x, jax.Array) for x in leaves)
+    def close(self) -> None:
+        """Make `add`, `extend` and `sample` raise `RuntimeError`, also where they now wait.
+
+        It ends the prefetching thread. What is stored can still be read and saved.
+        """
+        with self._lock:
+            self._closed = True
+            self._changed.notify_all()
+            self._delivery.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            ahead = [arrived(batch) for batch in self._delivery.ahead]
+            return {
+                "opening": (self._placement, self._delivery.prefetch, None),
+                "buffer": self.buffer,
+                "state": self._read(lambda state: jax.tree.map(np.array, state)),
+                "ahead": (self._delivery.kind, ahead),
+                "rest": copy.deepcopy((self._key, self._balance, self._watch)),
+            }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self._open(*saved["opening"])
+        self._own(saved["buffer"], self._placement.hold(saved["state"]))
+        self._key, self._balance, self._watch = saved["rest"]
+        self._delivery.kind, ahead = saved["ahead"]
+        self._delivery.ahead.extend(map(self._delivery.now, ahead))
+
+    def _open(self, placement: Placement, prefetch: int, limit: RateLimit | None) -> None:
+        # Re-entrant, so that a signal's handler can save. `with` must take the lock itself: the
+        # condition's `__enter__` is Python code, which an interrupt can cut short.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._placement, self._delivery = placement, Delivery(placement.output, prefetch)
+        self._balance, self._closed = limit and Balance(limit), False
+
+    def _own(self, buffer: Buffer | Sharded, state: State) -> None:
+        parts, previous = engine_of(buffer).parts, getattr(self, "_owner", None)
+        jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
+        if previous and (spec := state.layout.value.spec) != self._intake.spec:
+            self._watch = Watch(spec.step, parts.num_envs)
+        owner = Owner(buffer, state, previous)
+        self._intake, self._owner = Intake(buffer, state, owner.platform == "cpu"), owner
+        self._delivery.ahead.clear()
+        # Asking whether it is empty waits for the device, so ask only while it still could be.
+        withholds = parts.steps(state).withholds
+        shrinks = isinstance(parts.sampler, GoalSampler) or state.queue is not None
+        self._may_run_dry = shrinks or (withholds and parts.storage.can_evict)
+        self._has_steps = False
+        self._until_check = parts.length // 8 if parts.storage.can_evict else math.inf
+
+    def _read(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with self._lock:
+            return self._owner.read(function, *arguments, **options)
+
+    def _write(self, method: str, *calls: tuple[Any, ...]) -> None:
+        checks.untraced(calls)
+        with self._lock:
+            self._owner.write(method, self._placement.bring(list(calls)))
+
+    def _draw(self, shape: tuple[int, ...], beta: Scalar | None, options: dict[str, Any]) -> Batch:
+        batch = self._owner.sample(self._key, shape, beta, self._placement.bring(options))
+        if self._may_run_dry or not self._has_steps:
+            if not (batch.mask.any() or self.can_sample()):
+                why = "it is empty"
+                if len(self):
+                    why = f"its {len(self)} steps wait for the delay, a start or an episode's end"
+                raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
+            self._has_steps = True
+        self._key = (self._key + 1) % 2**64
+        return batch
+
+    def _admit(self, rows: int, where: Any, timeout: float | None) -> int:
+        """Wait until these rows may be added. Returns how many steps they are."""
+        steps = 0
+        if self._balance:
+            steps = rows * self._intake.parts.envs if where is None else int((where != 0).sum())
+        self._wait(lambda balance: balance.may_add(steps), timeout, "rows to be sampled")
+        return steps
+
+    def _wait(self, may: Callable[[Balance], bool], timeout: float | None, what: str) -> None:
+        if timeout is not None:
+            check_range("timeout", min(timeout, 1e9))
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self._closed and self._balance:
+            before = dataclasses.replace(self._balance)
+            if may(self._balance):
+                return
+            if before != self._balance:  # the slack has grown, which may free the other side
+                self._changed.notify_all()
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(
+                    f"The rate limit waited {timeout} s for {what}, with {self._balance.added} "
+                    f"steps added and {self._balance.sampled} rows sampled. Is the other side "
+                    "still running?"
+                )
+            self._changed.wait(min(left, _POLL))
+        if self._closed:
+            raise RuntimeError("This Stateful is closed.")
+
+    def _added(self, rows: int, steps: int) -> None:
+        if self._balance:
+            self._balance.added += steps
+            self._changed.notify_all()
+        self._until_check -= rows
+        if self._until_check <= 0:
+            warning = self._read(lambda state: shortfall(self.buffer, state))
+            self._until_check = math.inf if warning else self._intake.parts.length // 8
+            self._warn(warning, stacklevel=4)
+
+    def _looks_at(self, step: PyTree, where: Any) -> bool:
+        """Reading a step back from its device waits for it, so only the first are watched."""
+        return self._watch.studies and self._intake.can_read((step, where))
+
+    def _warn(self, warning: str | None, stacklevel: int = 3) -> None:
+        if warning:
+            warnings.warn(warning, stacklevel=stacklevel)
 
 
-def _snapshot(tree: PyTree, *arrays: Any) -> tuple[Any, ...]:
-    """Copy NumPy inputs: JAX may read them after the call returns, when the caller reuses them."""
-
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer):
-            raise TypeError("Stateful cannot be used inside jit or scan. Use the Buffer's methods.")
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-    return jax.tree.map(copy, (tree, *map(checks.unlisted, arrays)))
+@functools.partial(jax.jit, static_argnums=2)
+def _oldest(state: State, buffer: Buffer | Sharded, length: int) -> Any:
+    return buffer.pop(state, length)[1:]

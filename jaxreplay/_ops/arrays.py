@@ -1,66 +1,122 @@
 """Array helpers that keep reads cheap and writes in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops import platform
 
 NOWHERE = -1  # the index of a row that must not be written
 
-
-def take(array: Array, index: Array) -> Array:
-    """Read along the first axis. `NOWHERE` reads row 0."""
-    if index.ndim and index.size == 1:  # two rows, for the reason given in `_rows`
-        return take(array, jnp.concatenate([index, index]))[:1]
-    rest = tuple(range(index.ndim, index.ndim + array.ndim - 1))
-    axes = lax.GatherDimensionNumbers(rest, collapsed_slice_dims=(0,), start_index_map=(0,))
-    return lax.gather(array, index[..., None], axes, (1, *array.shape[1:]), mode="clip")
+Where = Array | tuple[Array, ...]
 
 
-def _rows(array: Array, index: Array | tuple[Array, ...], values: Array | float) -> Any:
-    """The arguments of a scatter, which has at least two rows.
+def _positions(index: Where) -> Array:
+    """`[..., axes]`"""
+    parts = jnp.broadcast_arrays(*(index if isinstance(index, tuple) else (index,)))
+    return jnp.stack(parts, -1) if len(parts) > 1 else parts[0][..., None]
 
-    XLA turns a scatter or gather of one row into slices, which it moves so freely that it then
-    has to copy the array.
+
+def take(array: Array, index: Where, width: int | None = None) -> Array:
+    """Read along the first axes. `NOWHERE` reads row 0.
+
+    With `width`, that many entries are read from the last index on.
     """
-    index = index if isinstance(index, tuple) else (index,)
-    if index[0].size == 1:
-        index = tuple(jnp.append(i, jnp.int32(NOWHERE)) for i in index)
-        values = jnp.broadcast_to(values, (1, 1, 1, *array.shape[len(index) :]))[0, 0]
-    return array.at[index], values
+    at = _positions(index)
+    *shape, axes = at.shape
+    if shape and at.size == axes:  # two rows, for the reason given in `_scatter`
+        return take(array, tuple(jnp.unstack(jnp.concatenate([at, at]), axis=-1)), width)[:1]
+    sizes = (1,) * (axes - 1) + (width or 1,) + array.shape[axes:]
+    dropped = axes - (width is not None)
+    kept = tuple(range(len(shape), len(shape) + array.ndim - dropped))
+    numbers = lax.GatherDimensionNumbers(kept, tuple(range(dropped)), tuple(range(axes)))
+    return lax.gather(array, at, numbers, sizes, mode="clip")
 
 
-def put(array: Array, index: Array | tuple[Array, ...], values: Array | float) -> Array:
-    """Write along the first axes, skipping `NOWHERE`.
+def _scatter(
+    scatter: Callable[..., Array], array: Array, index: Where, values: Any, width: int | None
+) -> Array:
+    at = _positions(index)
+    axes = at.shape[-1]
+    window = (() if width is None else (width,)) + array.shape[axes:]
+    values = jnp.broadcast_to(jnp.asarray(values, array.dtype), at.shape[:-1] + window)
+    at, values = at.reshape(-1, axes), values.reshape(-1, *window)
+    # XLA turns a scatter or gather of one row into slices, which it moves so freely that it then
+    # has to copy the array.
+    if len(at) == 1:
+        at = jnp.concatenate([at, jnp.full_like(at, NOWHERE)])
+        values = jnp.broadcast_to(values, (2, *window))
+    numbers = lax.ScatterDimensionNumbers(
+        tuple(range(1, values.ndim)), tuple(range(array.ndim - len(window))), tuple(range(axes))
+    )
+    return scatter(array, at, values, numbers, mode="drop")
+
+
+def put(array: Array, index: Where, values: Array | float, width: int | None = None) -> Array:
+    """Write along the first axes, skipping `NOWHERE`. `width` is as in `take`.
 
     Skipping takes the place of `cond`, which `vmap` turns into a select over the whole array.
     """
-    rows, values = _rows(array, index, values)
-    return rows.set(values, mode="drop", wrap_negative_indices=False)
+    return _scatter(lax.scatter, array, index, values, width)
 
 
-def put_largest(array: Array, index: Array | tuple[Array, ...], values: Array) -> Array:
+def put_largest(array: Array, index: Where, values: Array) -> Array:
     """`put` for values of at least 0, where the largest wins among equal indices."""
-    rows, values = _rows(put(array, index, 0), index, values)
-    return rows.max(values, mode="drop", wrap_negative_indices=False)
+    return _scatter(lax.scatter_max, put(array, index, 0), index, values, None)
 
 
-def after(value: Array, *reads: PyTree) -> Array:
-    """Return `value` unchanged, computed once, and only after `reads` have been.
+def last_of_each(index: Array) -> Array:
+    """`NOWHERE` in place of all but the last of equal indices; a scatter may keep any of them."""
+    ordered, row = lax.sort((index, jnp.arange(len(index), dtype=jnp.int32)), num_keys=2)
+    is_last = ordered != jnp.append(ordered[1:], jnp.int32(NOWHERE))
+    return put(index, row, jnp.where(is_last, ordered, NOWHERE))
+
+
+def once(*values: Array, after: Any = None) -> list[Array]:
+    """Return 32-bit `values` of one shape unchanged, computed once and `after` some reads.
 
     XLA copies a whole array when a read of it and a write to it are not ordered by data flow.
-    Passing the write's position through here orders them. `lax.optimization_barrier` does not
-    on JAX 0.10, so this scatters nothing, to places that depend on `reads`. XLA cannot fuse a
-    scatter, which also keeps it from computing `value` anew within each of its users.
+    Passing the write's position through here orders them.
     """
+    return _once(list(values), lax.stop_gradient(jax.tree.leaves(after)))
+
+
+@jax.custom_jvp
+@jax.jit  # traced once for each shape
+def _once(values: list[Array], reads: list[Array]) -> list[Array]:
+    return platform.choose(values, reads, default=_reduced, gpu=_barred, tpu=_barred)
+
+
+_once.defjvp(lambda arrays, dots: (_once(*arrays), dots[0]))
+
+
+def _barred(values: list[Array], reads: list[Array]) -> list[Array]:
+    return lax.optimization_barrier((values, reads))[0]
+
+
+def _reduced(values: list[Array], reads: list[Array]) -> list[Array]:
+    """On CPU, XLA drops barriers early. A reduction with several results it leaves alone."""
     flag = jnp.bool_(False)
-    for leaf in jax.tree.leaves(reads):
+    for leaf in reads:
         flag ^= leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)
-    outside = jnp.full(2, value.size + flag.astype(jnp.int32))
-    return put(value.ravel(), outside, 0).reshape(value.shape)
+    words = [lax.bitcast_convert_type(x, jnp.uint32) for x in values]
+    twice = [jnp.broadcast_to(x, (2, *values[0].shape)) for x in (flag.astype(jnp.uint32), *words)]
+
+    def merge(left: list[Array], right: list[Array]) -> list[Array]:
+        nothing = left[0] & right[0] & (left[0] ^ right[0])  # but XLA cannot tell
+        return [a | b | nothing for a, b in zip(left, right, strict=True)]
+
+    _, *words = lax.reduce(twice, [np.uint32(0)] * len(twice), merge, [0])
+    return [lax.bitcast_convert_type(w, x.dtype) for w, x in zip(words, values, strict=True)]
+
+
+def after(value: Array, *reads: Any) -> Array:
+    """`once`, for one value."""
+    return once(value, after=reads)[0]
 
 
 def count(mask: Array, axis: int | None = None) -> Array:
@@ -82,14 +138,10 @@ def expand(mask: Array, like: Array) -> Array:
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
-def zero_unless(mask: Array, tree: PyTree) -> PyTree:
+def zero_unless(mask: Array, tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(expand(mask, x), x, jnp.zeros_like(x)), tree)
 
 
-def bits(array: Array) -> Array:
-    """The array's bits as unsigned integers of at most 32 bits, with more axes if need be."""
-    if array.dtype == bool:
-        return array.astype(jnp.uint8)
-    if jnp.iscomplexobj(array):
-        array = jnp.stack([array.real, array.imag], -1)
-    return lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")
+def nonzero(value: Array) -> Array:
+    """A safe divisor, for results that are masked anyway where `value` is 0."""
+    return jnp.where(value > 0, value, 1)

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-
-from jaxreplay._core.types import Array
+from jax import Array
 
 
 class Counter(NamedTuple):
@@ -19,5 +18,5 @@ class Counter(NamedTuple):
         low = self.low + amount.astype(jnp.uint32)
         return Counter(low, self.high + (low < self.low).astype(jnp.uint32))
 
-    def total(self) -> Array:
-        return jnp.sum(self.high.astype(float) * 2.0**32 + self.low.astype(float))
+    def as_float(self) -> Array:
+        return self.high.astype(float) * 2.0**32 + self.low.astype(float)

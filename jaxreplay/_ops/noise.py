@@ -1,18 +1,21 @@
 """Random numbers for the rows of one batch."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxreplay._core.types import Array
+from jaxreplay._ops.compat import current_trace
 
 _FIRST_STREAM = 0x6A780000  # far from the counters that jax.random uses with the same key
 
 
+@jax.jit  # traced once for each shape
 def threefry(key: Array, x: Array, y: Array) -> Array:
     """Threefry-2x32 (Salmon et al. 2011), the hash behind `jax.random.bits`.
 
@@ -35,23 +38,54 @@ def _high_product(a: Array, b: Array) -> Array:
     return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 
 
-class Noise(NamedTuple):
-    """Each call gives one fresh value for every entry of `row`."""
+@jax.jit
+def _scaled(high: Array, low: Array, bound: Array) -> Array:
+    """`bound` times a fraction of 64 bits, rounded down."""
+    bound = jnp.broadcast_to(bound, high.shape).astype(jnp.uint32)
+    fraction = high * bound
+    carry = fraction + _high_product(low, bound) < fraction
+    return (_high_product(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
-    key: Array  # [2] uint32
+
+class Noise(NamedTuple):
+    """Each call gives one fresh value for every entry of `row`.
+
+    Calls are counted while tracing, and a loop's body is traced once. So inside `scan`, `vmap` and
+    the like, draw from `noise.at(i)`.
+    """
+
+    key: Array | None  # [2] uint32
     row: Array  # [batch] or, under vmap, a scalar
-    streams: Iterator[int]  # advances while tracing
+    streams: Iterator[int]
+    trace: Any
 
     @classmethod
-    def of(cls, key: Array, batch_size: int) -> "Noise":
-        words = jax.random.key_data(key)
-        if words.shape != (2,):
+    def of(cls, key: Array | None, shape: tuple[int, ...]) -> "Noise":
+        words = key
+        if key is not None and (words := jax.random.key_data(key)).shape != (2,):
             words = jax.random.bits(key, (2,), jnp.uint32)
-        return cls(words, jnp.arange(batch_size, dtype=jnp.uint32), itertools.count(_FIRST_STREAM))
+        rows = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+        return cls(words, rows, itertools.count(_FIRST_STREAM), current_trace())
+
+    def of_rows(self, row: Array) -> "Noise":
+        """The noise of some of its rows, also as `vmap` hands them out."""
+        return self._replace(row=row, trace=current_trace())
+
+    def at(self, turn: Array | int) -> "Noise":
+        """Noise that differs with each `turn` of a loop."""
+        key = self.of_rows(jnp.uint32(turn)).bits(2)
+        return self._replace(key=key, trace=current_trace())
 
     def bits(self, *shape: int) -> Array:
         """Shaped `[*shape, *row.shape]`."""
-        streams = np.fromiter(self.streams, np.uint32, int(np.prod(shape)))
+        if self.key is None:
+            raise ValueError("This view makes random choices, so read needs a key. Pass key=.")
+        if self.trace != current_trace():
+            raise RuntimeError(
+                "Inside scan, vmap or cond, this noise would repeat. Use noise.at(i), with the "
+                "loop's index, or draw all values before the loop."
+            )
+        streams = np.fromiter(self.streams, np.uint32, math.prod(shape))
         streams = streams.reshape(shape + (1,) * self.row.ndim)
         return threefry(self.key, *jnp.broadcast_arrays(streams, self.row))
 
@@ -61,8 +95,11 @@ class Noise(NamedTuple):
 
     def below(self, bound: Array | int) -> Array:
         """Integers in [0, bound), or 0 for a bound of 0. With 64 bits the bias is below 2^-32."""
-        high, low = self.bits(), self.bits()
-        bound = jnp.broadcast_to(bound, high.shape).astype(jnp.uint32)
-        fraction = high * bound
-        carry = fraction + _high_product(low, bound) < fraction
-        return (_high_product(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+        return _scaled(self.bits(), self.bits(), bound)
+
+    def geometric(self, most: Array, ratio: Array) -> Array:
+        """Integers k in [0, most], with a chance in proportion to `ratio**k`, for a ratio to 1."""
+        rate = jnp.log(jnp.clip(ratio, 1e-30, 1))
+        rate = jnp.minimum(rate, -1e-20)  # at a ratio of 1, the formula's limit is uniform
+        reach = jnp.expm1(rate * (most + 1).astype(jnp.float32))
+        return jnp.minimum((jnp.log1p(self.uniform() * reach) / rate).astype(jnp.int32), most)

@@ -1,109 +1,213 @@
 """Sum, min and max trees that work on a whole batch per level."""
 
-import dataclasses
 import functools
-import math
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
-from jaxreplay._core.types import Array
-from jaxreplay._ops.arrays import after, put, put_largest, take
+from jaxreplay._ops import platform
+from jaxreplay._ops.arrays import after, once, put, put_largest, take
+from jaxreplay._ops.static import Static, static
+from jaxreplay._ops.table import TILE, take_rows
 
-WIDTH = 8
+_BITS = 4
+WIDTH = 2**_BITS
+TOP = 4096  # the levels above one of at most this many nodes are cheaper to compute than to keep
 _COMBINE = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 
 
-def _depth(size: int) -> int:
-    return next(depth for depth in range(1, 33) if WIDTH**depth >= size)
+class _Shape(NamedTuple):
+    kind: str
+    size: int
+    kept: tuple[int, ...]  # the rows of WIDTH nodes on each level above the leaves, from the top
 
 
-def _first_leaf(size: int) -> int:
-    return sum(WIDTH**level for level in range(1, _depth(size)))
+class SegmentTree(NamedTuple):
+    """Node n of a level combines row n of the level below.
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SegmentTree:
-    """A heap without its root: in rows of WIDTH nodes, row n + 1 holds the children of node n.
-
-    Leaves are masses of at least 0. A leaf of 0 is absent, also from the minimum.
+    Leaves are masses of at least 0. A leaf of 0 is absent, also from the minimum. They have an
+    array of their own, because on CPU XLA hands every read of a large array to several threads,
+    which costs more than a level's work.
     """
 
-    nodes: Array
-    kind: str = dataclasses.field(metadata={"static": True})
-    size: int = dataclasses.field(metadata={"static": True})
+    inner: Array | None
+    bottom: Array
+    shape: Static[_Shape]
 
     @classmethod
     def empty(cls, kind: str, size: int) -> "SegmentTree":
-        nodes = _first_leaf(size) + math.ceil(size / WIDTH) * WIDTH
-        return cls(jnp.zeros(nodes, jnp.float32), kind, size)
+        kept: list[int] = []
+        rows = _rows(size)
+        while rows * WIDTH > TOP:
+            kept.insert(0, rows := _rows(rows))
+        inner = _zeros(sum(kept)) if kept else None
+        return cls(inner, _zeros(_rows(size)), static(_Shape(kind, size, tuple(kept))))
 
     @property
     def depth(self) -> int:
-        return _depth(self.size)
+        return next(d for d in itertools.count(1) if WIDTH**d >= self.shape.value.size)
 
     @property
     def root(self) -> Array:
-        return self._combine(self.nodes[:WIDTH])
+        return self._combine(self._top()[0][0])
 
     @property
     def leaves(self) -> Array:
-        return self.nodes[_first_leaf(self.size) :][: self.size]
+        return self.bottom[: self.shape.value.size]
 
     def get(self, leaf: Array) -> Array:
-        return take(self.nodes, leaf + _first_leaf(self.size))
+        return take(self.bottom, leaf)
 
     def set(self, *changes: tuple[Array, Array | float], largest: bool = False) -> "SegmentTree":
         """Apply `(leaves, masses)` changes in turn, skipping negative leaves.
 
         Leaves within one change are distinct, unless the `largest` mass is to win.
         """
-        nodes, first = self.nodes, _first_leaf(self.size)
+        bottom, kept = self.bottom, self.shape.value.kept
         for leaf, mass in changes:
-            write = put_largest if largest else put
-            nodes = write(nodes, jnp.where(leaf < 0, leaf, leaf + first), jnp.float32(mass))
+            bottom = (put_largest if largest else put)(bottom, leaf, jnp.float32(mass))
+        if self.inner is None:
+            return self._replace(bottom=bottom)
 
         # Parents are recomputed, never adjusted by a difference, so rounding cannot build up.
-        def repair(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            nodes, node = carry
-            row = lax.div(node, jnp.int32(WIDTH))
-            return put(nodes, row - 1, self._combine(take(nodes.reshape(-1, WIDTH), row))), row - 1
-
         touched = jnp.concatenate([jnp.maximum(leaf, 0).ravel() for leaf, _ in changes])
-        nodes, _ = lax.fori_loop(1, self.depth, repair, (nodes, touched + first))
-        return dataclasses.replace(self, nodes=nodes)
+        parent = touched >> _BITS
+        at = sum(kept[:-1]) * WIDTH + parent
+        inner = put(self.inner, at, self._combine(_row(bottom, parent)))
 
-    def find(self, low: Array, high: Array, uniform: Array) -> Array:
-        """Draw a leaf from each interval [low, high) of cumulative mass.
+        def repair(done: Array | int, inner: Array) -> Array:
+            level, node = len(kept) - 2 - done, parent >> (done + 1) * _BITS
+            combined = self._combine(_row(inner, _first_row(kept, level + 1) + node))
+            return put(inner, _first_row(kept, level) * WIDTH + node, combined)
+
+        return self._replace(inner=_loop(len(kept) - 1, repair, inner), bottom=bottom)
+
+    def find(self, low: Array, span: Array, uniform: Array) -> tuple[Array, Array]:
+        """Draw a leaf from each interval [low, low + span) of cumulative mass, with its mass.
 
         One float32 cannot tell millions of leaves apart, so each level places a fresh point,
         from `uniform` `[depth, batch]`, in the part of the interval that its node covers.
         """
-        uniform = after(uniform)
+        uniform, kept = after(uniform), self.shape.value.kept
+        top = self._top()
+        # The first level runs ahead of the loops, so that under shard_map the carry's type is set.
+        masses = jnp.broadcast_to(top[0], (len(low), WIDTH))
+        found = once(*_choose(masses, low, span, uniform[0]))
 
-        def descend(level: Array | int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            row, low, high = carry
-            masses = take(self.nodes.reshape(-1, WIDTH), row)
-            edges = [jnp.zeros_like(low)]
-            for child in range(WIDTH):
-                edges.append(edges[-1] + masses[:, child])
-            start, stop = jnp.clip(low, 0, edges[-1]), jnp.clip(high, 0, edges[-1])
-            point = start + (stop - start) * uniform[level]
-            chosen, edge = jnp.zeros_like(row), edges[0]
-            for child in range(1, WIDTH):
-                enter = (point >= edges[child]) & (masses[:, child] > 0)
-                chosen, edge = jnp.where(enter, child, chosen), jnp.where(enter, edges[child], edge)
-            return row * WIDTH + chosen + 1, low - edge, high - edge
+        def through(nodes: Array, rows: tuple[int, ...], above: int, found: list[Array]) -> Any:
+            def descend(level: Array | int, found: list[Array]) -> list[Array]:
+                node, low, _ = found
+                masses = _row(nodes, _first_row(rows, level) + node)
+                child, *rest = _choose(masses, low, span, uniform[above + level])
+                return once(node * WIDTH + child, *rest)
 
-        # The first level runs ahead of the loop, so that under shard_map the carry's type is set.
-        top = descend(0, (jnp.zeros(low.shape, jnp.int32), low, high))
-        row: Array = lax.fori_loop(1, self.depth, descend, top)[0]
-        return row - 1 - _first_leaf(self.size)
+            return _loop(len(rows), descend, found)
+
+        if computed := top[1:-1]:
+            nodes = jnp.concatenate(computed).ravel()
+            nodes = jnp.pad(nodes, (0, -len(nodes) % TILE))
+            found = through(nodes, tuple(map(len, computed)), 1, found)
+        if self.inner is not None:
+            found = through(self.inner, kept, len(top) - 1, found)
+        if self.depth > 1:
+            found = through(self.bottom, (0,), self.depth - 1, found)
+        return found[0], found[2]
+
+    def _top(self) -> list[Array]:
+        """The highest kept level and all above it, each `[rows, WIDTH]`, from the root's row on."""
+        _, size, kept = self.shape.value
+        nodes = self.bottom if self.inner is None else self.inner
+        levels = [nodes[: (kept[0] if kept else _rows(size)) * WIDTH].reshape(-1, WIDTH)]
+        while len(levels[0]) > 1:
+            level = after(self._combine(levels[0]))
+            levels.insert(0, jnp.pad(level, (0, -len(level) % WIDTH)).reshape(-1, WIDTH))
+        return levels
 
     def _combine(self, children: Array) -> Array:
-        if self.kind == "min":
+        kind = self.shape.value.kind
+        if kind == "min":
             children = jnp.where(children > 0, children, jnp.inf)
         # A fixed order of additions gives the same bits however the tree was built.
-        return functools.reduce(_COMBINE[self.kind], jnp.unstack(children, axis=-1))
+        while children.shape[-1] > 1:
+            children = _COMBINE[kind](*jnp.split(children, 2, -1))
+        return children[..., 0]
+
+
+def _rows(nodes: int) -> int:
+    return -(-nodes // WIDTH)
+
+
+def _zeros(rows: int) -> Array:
+    """A TPU views a flat array as lines without a copy only if it is whole tiles of 8 lines."""
+    nodes = rows * WIDTH
+    return jnp.zeros(nodes + -nodes % (8 * TILE if nodes > 64 * TILE else TILE), jnp.float32)
+
+
+def _first_row(rows: tuple[int, ...], level: Array | int) -> Array | int:
+    if isinstance(level, int):
+        return sum(rows[:level])
+    return jnp.asarray(np.cumsum([0, *rows[:-1]]), jnp.int32)[level]
+
+
+@jax.jit  # traced once for all levels
+def _row(nodes: Array, row: Array) -> Array:
+    return platform.choose(
+        nodes,
+        row,
+        default=lambda nodes, row: take(nodes.reshape(-1, WIDTH), row),
+        tpu=lambda nodes, row: take_rows(nodes.reshape(-1, TILE), row, WIDTH),
+    )
+
+
+def _loop(levels: int, body: Callable[..., Any], start: Any) -> Any:
+    """On a GPU each turn of a loop costs launches of its own; on a CPU unrolling is slower."""
+
+    def run(start: Any, unroll: bool = False) -> Any:
+        return lax.fori_loop(0, levels, lambda i, x: body(jnp.int32(i), x), start, unroll=unroll)
+
+    if levels < 2:
+        return body(0, start) if levels else start
+    return platform.choose(start, default=run, gpu=functools.partial(run, unroll=True))
+
+
+@jax.jit
+def _choose(masses: Array, low: Array, span: Array, uniform: Array) -> tuple[Array, ...]:
+    """Pick a child, never one without mass. Returns it, `low` from its start, and its mass."""
+    return platform.choose(masses, low, span, uniform, default=_by_halving, tpu=_by_lanes)
+
+
+def _point(total: Array, low: Array, span: Array, uniform: Array) -> Array:
+    start, stop = jnp.clip(low, 0, total), jnp.clip(low + span, 0, total)
+    return start + (stop - start) * uniform
+
+
+def _by_lanes(masses: Array, low: Array, span: Array, uniform: Array) -> tuple[Array, ...]:
+    """On a TPU, each column taken out of an array is an operation of its own."""
+    ends = lax.cumsum(masses, 1)
+    edges = jnp.pad(ends[:, :-1], [(0, 0), (1, 0)])
+    enter = (_point(ends[:, -1], low, span, uniform)[:, None] >= edges) & (masses > 0)
+    child = lax.broadcasted_iota(jnp.int32, masses.shape, 1)
+    chosen = jnp.where(enter, child, 0).max(1)
+    edge, mass = (jnp.where(child == chosen[:, None], x, 0).sum(1) for x in (edges, masses))
+    return chosen, low - edge, mass
+
+
+def _by_halving(masses: Array, low: Array, span: Array, uniform: Array) -> tuple[Array, ...]:
+    sums = [list(jnp.unstack(masses, axis=1))]
+    while len(sums[-1]) > 1:
+        sums.append([a + b for a, b in zip(sums[-1][::2], sums[-1][1::2], strict=True)])
+    point = _point(sums.pop()[0], low, span, uniform)
+    child, edge = jnp.zeros(low.shape, jnp.int32), jnp.zeros_like(low)
+    while sums:
+        left, right = sums.pop()
+        enter = (point >= edge + left) & (right > 0)
+        child, edge = 2 * child + enter.astype(jnp.int32), jnp.where(enter, edge + left, edge)
+        sums = [
+            [lax.select(enter, x[len(x) // 2 + i], x[i]) for i in range(len(x) // 2)] for x in sums
+        ]
+    return child, low - edge, jnp.where(enter, right, left)

@@ -1,124 +1,114 @@
-"""The sampler interface, and what prioritized samplers share."""
+"""The sampler interfaces: what every sampler needs, and what priorities and goals add."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreplay._core.ring import Ring, Write
-from jaxreplay._core.types import Array, Index, Scalar
+from jaxreplay._core.drawable import Change, Drawable
+from jaxreplay._core.part import Columns, Part, Saved
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.types import Array, Scalar
+from jaxreplay._ops.arrays import put, take
 from jaxreplay._ops.noise import Noise
-
-MAX_MASS = 2.0**90  # leaves float32 room to sum 2^37 of them
-
-
-class Peers:
-    """The buffers that are sampled together with this one. Alone, each reduction is a no-op."""
-
-    count: int = 1
-
-    def sum(self, value: Array) -> Array:
-        return value
-
-    def max(self, value: Array) -> Array:
-        return value
-
-    def min(self, value: Array) -> Array:
-        return -self.max(-value)
-
-    def share(self, mass: Array) -> Array | float:
-        """The factor on weights that makes up for every peer drawing equally many rows."""
-        if self.count == 1:
-            return 1.0
-        return self.count * mass / nonzero(self.sum(mass))
 
 
 class Draw(NamedTuple):
-    """Every field is `[batch]`. Rows outside `mask` may hold anything finite."""
+    """One shard's rows, `[batch]`. Those outside `mask` may hold anything finite."""
 
     slot: Array
     mask: Array
-    probability: Array
-    weight: Array
-    goal: Array | None = None  # steps ahead to the goal, if the sampler chooses it
+    probability: Array  # within this shard
+    weight: Array | float = 1.0
+    total: Array | None = None  # the shard's mass; by default its number of drawable steps
+    goal: Array | None = None  # from a GoalSampler: how many steps ahead the goal lies
 
 
-class Sampler(abc.ABC):
-    """A sampler with no state of its own needs only `draw`."""
+class Update(NamedTuple):
+    """Rows `[n]` of new priorities. A slot may repeat, and may be held but not drawable."""
 
-    needs_episodes: ClassVar[bool] = False
-    picks_goals: ClassVar[bool] = False
-    prioritized: ClassVar[bool] = False  # whether priorities mean anything to it
-    layout_settings: ClassVar[tuple[str, ...]] = ()  # those that shape its state
-    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that give a checkpoint its meaning
+    slot: Array  # NOWHERE for rows to skip
+    priority: Array  # finite and at least 0
+    goal: Array | None
 
-    def init(self, ring: Ring) -> Any:
-        return None
 
-    def add(
-        self,
-        state: Any,
-        ring: Ring,
-        write: Write,
-        evicted: Array | None,
-        priority: Array | None,
-        peers: Peers,
-    ) -> Any:
-        """Follow a write. `ring` is the ring after it; `evicted` slots left early."""
-        return state
+class Sampler(Part, abc.ABC):
+    """One without a state of its own needs only `draw`."""
 
-    def end_episodes(self, state: Any, ring: Ring, ended: Array) -> Any:
-        return state
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "update") and not hasattr(cls, "masses"):
+            raise TypeError(f"{cls.__name__} has an update, so it must subclass PrioritySampler.")
 
     @abc.abstractmethod
-    def draw(self, state: Any, ring: Ring, noise: Noise, beta: Scalar | None, peers: Peers) -> Draw:
+    def draw(self, state: Any, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
         """Draw one step for each row of `noise`."""
 
-    def holds(self, state: Any, ring: Ring, index: Index) -> Array:
-        """Whether an update for `index` is still in time."""
-        return ring.holds(index)
+    def init(self, steps: Drawable) -> Any:
+        return None
 
-    def update(self, state: Any, ring: Ring, index: Index, priority: Array, peers: Peers) -> Any:
-        """Set finite, non-negative priorities, skipping negative slots."""
+    def add(self, state: Any, steps: Drawable, change: Change) -> Any:
+        """Follow a change that `steps` has already seen."""
         return state
 
-    def drawable(self, state: Any, ring: Ring) -> Array:
-        """How many steps of each environment can be drawn."""
-        return ring.drawable
+    def counts(self, state: Any, steps: Drawable) -> Array:
+        """`[envs]`: how many steps it can draw."""
+        return steps.counts
 
-    def masses(self, state: Any, ring: Ring) -> Array:
-        """For each slot, a number proportional to its chance."""
-        slots = ring.slots
-        return ((ring.older(slots) >= 0) & (ring.age(slots) >= ring.delay)).astype(jnp.float32)
+    def saved(self, state: Any, steps: Drawable) -> dict[str, Saved]:
+        """The tables of a checkpoint.
 
-    def max_priority(self, state: Any) -> Array:
-        return jnp.float32(1)
+        By default they hold every leaf: one that is `[slots, ...]` for each held step, one that is
+        `[envs, ...]` for each environment, and any other once for each shard.
+        """
+        ring, leaves = steps.ring, named_leaves(state, "state")
+        by_step = [name for name, x in leaves.items() if x.shape[:1] == (ring.num_slots,)]
+        by_env = {name: x.shape[:1] == ring.head.shape for name, x in leaves.items()}
+        rest = [name for name in leaves if name not in by_step]
 
-    def export(self, state: Any, ring: Ring, slot: Array) -> dict[str, Array]:
-        """What a checkpoint keeps of these slots."""
-        return {}
+        def replaced(new: Columns) -> Any:
+            return jax.tree.unflatten(jax.tree.structure(state), (leaves | new).values())
 
-    def resume(self, state: Any, ring: Ring, max_priority: Array) -> Any:
-        """Finish a state whose slots have all been restored."""
-        return state
+        def row(name: str) -> Array:
+            shape = leaves[name].shape if by_env[name] else ring.head.shape + leaves[name].shape
+            return jnp.broadcast_to(leaves[name], shape)[:, None]
 
-    def restore(self, state: Any, ring: Ring, slot: Array, columns: dict[str, Array]) -> Any:
-        """Undo `export`, into a state that began empty."""
-        return state
-
-
-def magnitude(priority: Array) -> Array:
-    """`|priority|` in float32. What was finite stays finite, and what was not becomes NaN."""
-    priority = jnp.abs(priority.astype(float))
-    capped = jnp.minimum(priority, float(np.finfo(np.float32).max))
-    return jnp.where(jnp.isfinite(priority), capped, jnp.nan).astype(jnp.float32)
-
-
-def power(value: Array, exponent: Scalar) -> Array:
-    return jnp.minimum(value ** jnp.float32(exponent), MAX_MASS)
+        per_step = Saved.per_step(
+            ring,
+            lambda slot: {name: take(leaves[name], slot) for name in by_step},
+            lambda slot, x: replaced({n: put(leaves[n], slot, x[n]) for n in by_step}),
+        )
+        per_env = Saved(
+            jnp.ones_like(ring.size),
+            lambda _: {name: row(name) for name in rest},
+            lambda _, x: replaced({n: x[n][:, 0] if by_env[n] else x[n][0, 0] for n in rest}),
+        )
+        tables = {"sampler": (per_step, by_step), "sampler by environment": (per_env, rest)}
+        return {name: table for name, (table, columns) in tables.items() if columns}
 
 
-def nonzero(value: Array) -> Array:
-    """A safe divisor, for results that are masked anyway where `value` is 0."""
-    return jnp.where(value > 0, value, 1)
+class PrioritySampler(Sampler):
+    """A sampler that takes priorities. The buffer checks and counts them first."""
+
+    @abc.abstractmethod
+    def update(self, state: Any, steps: Drawable, update: Update) -> Any: ...
+
+    @abc.abstractmethod
+    def masses(self, state: Any) -> Array:
+        """Numbers in proportion to the chances of what it ranks, for `stats`."""
+
+
+class GoalSampler(PrioritySampler):
+    """A sampler that draws a step together with a later one, whose outcome is the goal."""
+
+    needs_episodes = True
+
+    @abc.abstractmethod
+    def accepts(
+        self, state: Any, steps: Drawable, slot: Array, goal: Array | None
+    ) -> tuple[Array, Array]:
+        """For rows of an update: whether they are in time, and whether they name a ranked pair."""
+
+    @abc.abstractmethod
+    def end_episodes(self, state: Any, steps: Drawable, ended: Array, largest: Array) -> Any:
+        """Follow the rings `[envs]` whose episode was `ended` from outside."""

@@ -4,13 +4,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.drawable import Change, Drawable
+from jaxreplay._core.part import Columns, Saved
+from jaxreplay._core.ring import Ring
 from jaxreplay._core.settings import check_range, settle_whole, traced
-from jaxreplay._core.types import Array, Index, Scalar
-from jaxreplay._ops.arrays import NOWHERE, after, count, put, put_largest, take
+from jaxreplay._core.types import Array, Scalar
+from jaxreplay._ops.arrays import NOWHERE, after, nonzero, put, put_largest, take
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.segment_tree import SegmentTree
-from jaxreplay._samplers.base import MAX_MASS, Draw, Peers, Sampler, nonzero, power
+from jaxreplay._ops.table import Table
+from jaxreplay._samplers.base import Draw, GoalSampler, Update
+from jaxreplay._samplers.weights import MAX_MASS, over_largest, power
 
 _UNSET = -1.0  # never updated, so it follows from the piece's initial error
 
@@ -20,21 +24,20 @@ class _State(NamedTuple):
 
     tree: SegmentTree  # a piece's mass, at its first slot
     initial_error: Array  # [slots], at a piece's first slot
-    errors: Array  # [slots, max_episode_length], by how far ahead the goal lies
+    errors: Table  # [max_episode_length] for each slot, by how far ahead the goal lies
     step_error: Array  # [slots], the sum of the step's errors
     step_mass: Array  # [slots], the same sum after raising them to goal_alpha
     position: Array  # [slots], within the piece
     closes: Array  # [slots], whether it is a piece's last step
     next_position: Array  # [envs]
-    max_priority: Array
 
 
-_COLUMNS = ("initial_error", "errors", "step_error", "step_mass", "position", "closes")
+_COLUMNS = ("initial_error", "step_error", "step_mass", "position", "closes")
 
 
 @traced("alpha", "goal_alpha", "beta", "goal_beta", "epsilon")
 @dataclasses.dataclass(frozen=True)
-class GoalRanking(Sampler):
+class GoalRanking(GoalSampler):
     """Two-level prioritized hindsight (Hindsight Goal Ranking, Luu and Yoo 2021).
 
     An episode of T steps has `K = T(T+1)/2` pairs of a step and a goal that this or a later
@@ -52,7 +55,8 @@ class GoalRanking(Sampler):
     Attributes:
         max_episode_length: Sets memory: 4 bytes times this, per step. A longer episode is
             ranked in pieces of this length, each like an episode of its own.
-        alpha: The exponent for episodes.
+        alpha: The exponent for episodes. Like `goal_alpha` and `epsilon`, it applies when a
+            priority is set.
         goal_alpha: The exponent for pairs.
         beta: From 0 to 1. `sample(..., beta=)` overrides it.
         goal_beta: From 0 to 1; `None` follows `beta`, also when `sample` overrides that.
@@ -66,7 +70,6 @@ class GoalRanking(Sampler):
     goal_beta: Scalar | None = None
     epsilon: Scalar = 1e-6
 
-    needs_episodes = picks_goals = prioritized = True
     layout_settings = ("max_episode_length",)
     saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
 
@@ -78,69 +81,54 @@ class GoalRanking(Sampler):
         if self.goal_beta is not None:
             check_range("goal_beta", self.goal_beta, 1)
 
-    def init(self, ring: Ring) -> _State:
-        zeros = jnp.zeros(ring.num_slots, jnp.float32)
+    def init(self, steps: Drawable) -> _State:
+        slots = steps.ring.num_slots
+        zeros = jnp.zeros(slots, jnp.float32)
         return _State(
-            tree=SegmentTree.empty("sum", ring.num_slots),
+            tree=SegmentTree.empty("sum", slots),
             initial_error=zeros,
-            errors=jnp.zeros((ring.num_slots, self.max_episode_length), jnp.float32),
+            errors=Table.empty(slots, [jnp.zeros(self.max_episode_length, jnp.float32)]),
             step_error=zeros,
             step_mass=zeros,
             position=zeros.astype(jnp.int32),
             closes=zeros.astype(bool),
-            next_position=jnp.zeros_like(ring.head),
-            max_priority=jnp.float32(1),
+            next_position=jnp.zeros_like(steps.ring.head),
         )
 
-    def add(
-        self,
-        state: _State,
-        ring: Ring,
-        write: Write,
-        evicted: Array | None,
-        priority: Array | None,
-        peers: Peers,
-    ) -> _State:
-        if priority is not None:
+    def add(self, state: _State, steps: Drawable, change: Change) -> _State:
+        if change.priority is not None:
             raise ValueError(
                 "GoalRanking ranks pairs of a step and a goal, so a step has no priority of its "
                 "own. Leave out priority=, or use Prioritized."
             )
+        write, most = change.write, self.max_episode_length
         assert write.ends is not None
-        added = count(write.taken, 0)
-        # Where each row's episode starts, counted in this write's rows; negative if earlier.
-        carried = -state.next_position[None]
-        next_start = lax.cummax(jnp.where(write.ends, added[None] - write.age, carried))
-        start = jnp.concatenate([carried, next_start[:-1]])
-        position = (added[None] - 1 - write.age - start) % self.max_episode_length
-        closes = write.ends | (position == self.max_episode_length - 1)
+        position, next_position = (x % most for x in write.places(state.next_position))
+        unset = jnp.full((*write.slot.shape, most), _UNSET, jnp.float32)
         state = state._replace(
-            errors=put(state.errors, write.slot, _UNSET),
+            errors=state.errors.set(write.slot, unset),
             step_error=put(state.step_error, write.slot, _UNSET),
             step_mass=put(state.step_mass, write.slot, _UNSET),
             position=put(state.position, write.slot, position),
-            closes=put(state.closes, write.slot, closes),
-            next_position=(added - next_start[-1]) % self.max_episode_length,
+            closes=put(state.closes, write.slot, write.ends | (position == most - 1)),
+            next_position=next_position,
         )
-        gone = [write.slot] if evicted is None else [write.slot, evicted]
-        return self._rank(state, ring, ring.released(write), gone)
+        gone = [write.slot] if change.evicted is None else [write.slot, change.evicted]
+        return self._rank(state, steps.ring, change.entered, gone, change.largest)
 
-    def end_episodes(self, state: _State, ring: Ring, ended: Array) -> _State:
+    def end_episodes(self, state: _State, steps: Drawable, ended: Array, largest: Array) -> _State:
         ended &= state.next_position > 0
-        last = jnp.where(ended, ring.slot(ring.envs, jnp.int32(0)), NOWHERE)
+        last = jnp.where(ended, steps.ring.newest, NOWHERE)
         state = state._replace(
             closes=put(state.closes, last, True),
             next_position=jnp.where(ended, 0, state.next_position),
         )
-        return state if ring.delay else self._rank(state, ring, last, [])
+        return self._rank(state, steps.ring, steps.among(last), [], largest)
 
-    def draw(
-        self, state: _State, ring: Ring, noise: Noise, beta: Scalar | None, peers: Peers
-    ) -> Draw:
-        total = jnp.full(noise.row.shape, state.tree.root)
-        first = state.tree.find(jnp.zeros_like(total), total, noise.uniform(state.tree.depth))
-        mass, length = state.tree.get(first), self._length(ring, first)
-        initial = take(state.initial_error, first)
+    def draw(self, state: _State, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+        ring, total, low = steps.ring, state.tree.root, jnp.zeros(noise.row.shape, jnp.float32)
+        first, mass = state.tree.find(low, jnp.float32(jnp.inf), noise.uniform(state.tree.depth))
+        length, initial = self._length(ring, first), take(state.initial_error, first)
 
         by_step = self._steps(state.step_mass, ring, first, length, self._pair_mass(initial))
         position = _choose(by_step, noise.uniform())
@@ -155,70 +143,92 @@ class GoalRanking(Sampler):
         goal_beta = beta if self.goal_beta is None else jnp.float32(self.goal_beta)
         log_weight = -beta * jnp.log(nonzero(mass))
         log_weight -= goal_beta * jnp.log(nonzero(_num_pairs(length) * chance))
-        largest = peers.max(jnp.max(jnp.where(mass > 0, log_weight, -jnp.inf)))
-        weight = jnp.exp(jnp.minimum(log_weight - largest, 0)) * peers.share(total[0])
-        return Draw(slot, mass > 0, mass / nonzero(total) * chance, weight, goal)
+        weight = over_largest(log_weight, mass > 0, steps.peers)
+        return Draw(slot, mass > 0, mass / nonzero(total) * chance, weight, total, goal)
 
-    def holds(self, state: _State, ring: Ring, index: Index) -> Array:
-        return ring.holds(index) & (ring.older(index.slot) >= take(state.position, index.slot))
+    def accepts(
+        self, state: _State, steps: Drawable, slot: Array, goal: Array | None
+    ) -> tuple[Array, Array]:
+        ring, position = steps.ring, take(state.position, slot)
+        held = (slot >= 0) & (ring.older(slot) >= position)
+        if goal is None:
+            return held, jnp.zeros_like(held)
+        # A row of a uniform draw may lie in a piece that is still open, or aim beyond its piece.
+        slot = jnp.maximum(slot, 0)
+        ahead = jnp.minimum(ring.extent(slot)[1], self.max_episode_length - 1 - position)
+        last = steps.among(ring.shift(slot, ahead))
+        return held, held & (goal >= 0) & (goal <= ahead) & (last >= 0) & take(state.closes, last)
 
-    def update(
-        self, state: _State, ring: Ring, index: Index, priority: Array, peers: Peers
-    ) -> _State:
-        assert index.goal is not None
-        counts = (index.slot >= 0) & (index.goal >= 0)
-        slot = jnp.where(counts, index.slot, NOWHERE)
+    def update(self, state: _State, steps: Drawable, update: Update) -> _State:
+        ring, (slot, priority, goal) = steps.ring, update
+        if goal is None:
+            return state
         position = take(state.position, slot)
         first = after(ring.shift(jnp.maximum(slot, 0), -position), position)
         length, initial = self._length(ring, first), take(state.initial_error, first)
 
-        errors = put_largest(state.errors, (slot, index.goal), self._error(priority))
+        cell = state.errors.cell(slot, goal)
+        errors = state.errors._replace(
+            lines=put_largest(state.errors.lines, cell, self._error(priority))
+        )
         by_error, by_mass = self._pairs(errors, slot, length - position, initial)
         step_error = put(state.step_error, slot, by_error.sum(1))
         mean = self._steps(step_error, ring, first, length, initial).sum(1) / _num_pairs(length)
-        largest = peers.max(jnp.max(jnp.where(counts, priority, 0)))
         return state._replace(
-            tree=state.tree.set((jnp.where(counts, first, NOWHERE), power(mean, self.alpha))),
+            tree=state.tree.set((jnp.where(slot >= 0, first, NOWHERE), power(mean, self.alpha))),
             errors=errors,
             step_error=step_error,
             step_mass=put(state.step_mass, slot, by_mass.sum(1)),
-            max_priority=jnp.maximum(state.max_priority, largest),
         )
 
-    def drawable(self, state: _State, ring: Ring) -> Array:
+    def counts(self, state: _State, steps: Drawable) -> Array:
         """All released steps but those of a beheaded piece and those of an unfinished one."""
-        oldest = ring.slot(ring.envs, ring.size - 1)
-        newest = ring.slot(ring.envs, jnp.int32(ring.delay))
+        ring = steps.ring
+        oldest, newest = ring.slot(ring.envs, ring.size - 1), steps.newest(ring.envs, jnp.int32(0))
         lost = take(state.position, oldest)
         rest = jnp.minimum(ring.extent(oldest)[1] + 1, self.max_episode_length - lost)
         beheaded = jnp.where(lost > 0, rest, 0)
-        return jnp.maximum(ring.drawable - beheaded - _unfinished(state, newest), 0)
+        return jnp.maximum(steps.counts - beheaded - _unfinished(state, newest), 0)
 
-    def masses(self, state: _State, ring: Ring) -> Array:
+    def masses(self, state: _State) -> Array:
         return state.tree.leaves
 
-    def max_priority(self, state: _State) -> Array:
-        return state.max_priority
+    def saved(self, state: _State, steps: Drawable) -> dict[str, Saved]:
+        ring = steps.ring
 
-    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
-        columns = {name: take(getattr(state, name), slot) for name in _COLUMNS}
-        return columns | {"mass": state.tree.get(slot)}
+        def read(slot: Array) -> Columns:
+            columns = {name: take(getattr(state, name), slot) for name in _COLUMNS}
+            return columns | {"errors": state.errors.get(slot), "mass": state.tree.get(slot)}
 
-    def restore(self, state: _State, ring: Ring, slot: Array, columns: dict[str, Array]) -> _State:
-        arrays: Any = {name: put(getattr(state, name), slot, columns[name]) for name in _COLUMNS}
-        return state._replace(tree=state.tree.set((slot, columns["mass"])), **arrays)
+        def write(slot: Array, columns: Columns) -> _State:
+            arrays: Any = {n: put(getattr(state, n), slot, columns[n]) for n in _COLUMNS}
+            new = state._replace(
+                tree=state.tree.set((slot, columns["mass"])),
+                errors=state.errors.set(slot, columns["errors"]),
+                **arrays,
+            )
+            coming = jnp.where(ring.size > 0, _unfinished(new, ring.newest), new.next_position)
+            return new._replace(next_position=coming)
 
-    def resume(self, state: _State, ring: Ring, max_priority: Array) -> _State:
-        unfinished = _unfinished(state, ring.slot(ring.envs, jnp.int32(0)))
-        next_position = jnp.where(ring.size > 0, unfinished, 0)
-        return state._replace(next_position=next_position, max_priority=max_priority)
+        # Only a ring that was popped empty has no newest step to tell the next one's position.
+        emptied = Saved(
+            ((ring.size == 0) & (state.next_position > 0)).astype(jnp.int32),
+            lambda _: {"position": state.next_position[:, None]},
+            lambda _, x: state._replace(
+                next_position=jnp.where(ring.size > 0, state.next_position, x["position"][:, 0])
+            ),
+            format=2,
+        )
+        return {"priorities": Saved.per_step(ring, read, write), "pieces": emptied}
 
-    def _rank(self, state: _State, ring: Ring, released: Array, gone: list[Array]) -> _State:
-        """Forget the pieces that began in `gone`, and enter those that end in `released`."""
-        position = take(state.position, released)
-        whole = (released >= 0) & take(state.closes, released) & (ring.older(released) >= position)
-        first = jnp.where(whole, ring.shift(released, -position), NOWHERE)
-        error = self._error(state.max_priority)
+    def _rank(
+        self, state: _State, ring: Ring, entered: Array, gone: list[Array], largest: Array
+    ) -> _State:
+        """Forget the pieces that began in `gone`, and enter those that end in `entered`."""
+        position = take(state.position, entered)
+        whole = (entered >= 0) & take(state.closes, entered) & (ring.older(entered) >= position)
+        first = jnp.where(whole, ring.shift(entered, -position), NOWHERE)
+        error = self._error(largest)
         tree = state.tree.set(*[(slot, 0.0) for slot in gone], (first, power(error, self.alpha)))
         return state._replace(tree=tree, initial_error=put(state.initial_error, first, error))
 
@@ -241,12 +251,12 @@ class GoalRanking(Sampler):
         sums = take(sums, ring.shift(first[:, None], position))
         return jnp.where(goals > 0, jnp.where(sums < 0, goals * unset[:, None], sums), 0)
 
-    def _pairs(self, errors: Array, slot: Array, goals: Array, unset: Array) -> tuple[Array, Array]:
+    def _pairs(self, errors: Table, slot: Array, goals: Array, unset: Array) -> tuple[Array, Array]:
         """`[batch, max_episode_length]`: the errors and the masses of the steps' pairs."""
         real = jnp.arange(self.max_episode_length, dtype=jnp.int32)[None] < goals[:, None]
-        errors = take(errors, slot)
-        errors = jnp.where(errors < 0, unset[:, None], errors)
-        return jnp.where(real, errors, 0), jnp.where(real, self._pair_mass(errors), 0)
+        error = errors.get(slot)
+        error = jnp.where(error < 0, unset[:, None], error)
+        return jnp.where(real, error, 0), jnp.where(real, self._pair_mass(error), 0)
 
 
 def _unfinished(state: _State, slot: Array) -> Array:

@@ -3,15 +3,15 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.ring import Ring
-from jaxreplay._core.settings import check_choice, traced
+from jaxreplay._core.drawable import Drawable
+from jaxreplay._core.settings import check_choice, check_range, traced
 from jaxreplay._core.types import Array, Scalar
-from jaxreplay._ops.arrays import NOWHERE, delayed, put, put_largest, take
+from jaxreplay._ops.arrays import NOWHERE, delayed, nonzero, put, put_largest, take
 from jaxreplay._ops.noise import Noise
-from jaxreplay._samplers.base import Draw, Peers, Sampler, nonzero
+from jaxreplay._samplers.base import Draw, Sampler
 
 
-@traced()
+@traced("newest")
 @dataclasses.dataclass(frozen=True)
 class Uniform(Sampler):
     """Draws every drawable step equally often, also when rings differ in fill.
@@ -20,29 +20,37 @@ class Uniform(Sampler):
 
     Attributes:
         replace: If false, a batch holds distinct steps, and surplus rows are masked.
+        newest: Draw only from each ring's newest `ceil(newest / num_envs)` drawable steps.
     """
 
     replace: bool = True
+    newest: Scalar | None = None
 
     def __post_init__(self) -> None:
         check_choice("replace", self.replace, True, False)
+        if self.newest is not None:
+            check_range("newest", self.newest, low=1)
 
-    def draw(
-        self, state: None, ring: Ring, noise: Noise, beta: Scalar | None, peers: Peers
-    ) -> Draw:
-        total = jnp.sum(ring.drawable, dtype=jnp.int32)
-        mass, rows = total.astype(jnp.float32), len(noise.row)
-        weight = peers.share(mass)
+    def counts(self, state: None, steps: Drawable) -> Array:
+        if self.newest is None:
+            return steps.counts
+        newest = jnp.maximum(jnp.ceil(self.newest).astype(jnp.int32), 1)
+        return jnp.minimum(
+            steps.counts, (newest - 1) // (len(steps.counts) * steps.peers.count) + 1
+        )
+
+    def draw(self, state: None, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+        counts, peers = self.counts(state, steps), steps.peers
+        total = jnp.sum(counts, dtype=jnp.int32)
+        mass, rows, weight = total.astype(jnp.float32), len(noise.row), jnp.float32(1)
         if self.replace:
             rank, mask = noise.below(total), jnp.full(rows, total > 0)
         else:
             rank, mask = _distinct(total, noise), jnp.arange(rows, dtype=jnp.int32) < total
-            if peers.count > 1:  # a peer that runs out of steps fills fewer rows
+            if peers.count > 1:  # a shard that runs out of steps fills fewer rows
                 filled = jnp.minimum(peers.sum(mass) / peers.count, rows)
-                weight *= filled / nonzero(jnp.minimum(mass, rows))
-        probability = jnp.full(rows, 1 / nonzero(mass))
-        weight = jnp.full(rows, weight, jnp.float32)
-        return Draw(ring.nth(rank, ring.drawable), mask, probability, weight)
+                weight = filled / nonzero(jnp.minimum(mass, rows))
+        return Draw(steps.nth(rank, counts), mask, jnp.full(rows, 1 / nonzero(mass)), weight, mass)
 
 
 def _distinct(total: Array, noise: Noise) -> Array:

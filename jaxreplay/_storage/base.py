@@ -3,37 +3,51 @@
 import abc
 from typing import Any, ClassVar
 
-from jaxreplay._core.ring import Ring
+import jax.numpy as jnp
+
+from jaxreplay._core.part import Columns, Part, Saved
+from jaxreplay._core.ring import Ring, Write
 from jaxreplay._core.types import Array, PyTree
 
 
-class Storage(abc.ABC):
-    needs_episodes: ClassVar[bool] = False
-    layout_settings: ClassVar[tuple[str, ...]] = ()  # those that shape its state
-    saved_settings: ClassVar[tuple[str, ...]] = ()  # those that give a checkpoint its meaning
-
+class Storage(Part, abc.ABC):
     @abc.abstractmethod
     def init(self, step: PyTree, ring: Ring) -> Any: ...
 
     @abc.abstractmethod
-    def write(self, state: Any, steps: PyTree, slot: Array, taken: Array) -> Any:
-        """Store `steps`, whose leaves are `[time, envs, ...]`. `taken` is as in `Write`."""
-
-    def evicted(self, state: Any, ring: Ring, added: int) -> Array | None:
-        """The oldest slots `[n, envs]` that can no longer be read after `added` rows came."""
-        return None
+    def write(self, state: Any, steps: PyTree, write: Write) -> Any:
+        """Store `steps`, whose leaves are `[time, envs, ...]`."""
 
     @abc.abstractmethod
     def read(self, state: Any, ring: Ring, slot: Array) -> PyTree: ...
 
     @abc.abstractmethod
-    def truncate(self, state: Any, slot: Array) -> Any:
-        """Set the `truncated` flag of some slots."""
+    def rewrite(self, state: Any, slot: Array, values: Columns) -> Any:
+        """Replace some leaves, named as in `step.extras['z']`, of distinct slots."""
 
     @abc.abstractmethod
-    def export(self, state: Any, ring: Ring, slot: Array) -> dict[str, Array]:
-        """What a checkpoint keeps of these slots."""
+    def saved(self, state: Any, ring: Ring) -> dict[str, Saved]:
+        """The tables of a checkpoint. A leaf's data lies in a table or a column of its name."""
 
-    @abc.abstractmethod
-    def restore(self, state: Any, slot: Array, columns: dict[str, Array]) -> Any:
-        """Undo `export`, into a state that began empty."""
+    # The rest is for a storage that can run out of room before the ring does.
+
+    can_evict: ClassVar[bool] = False
+
+    def evicted(self, state: Any, ring: Ring, added: int) -> Array | None:
+        """The oldest slots `[n, envs]` that can no longer be read after `added` rows came."""
+        return None
+
+    def room(self, state: Any, ring: Ring) -> Array:
+        """`[envs]`: how many more steps are sure to fit."""
+        return ring.length - ring.size
+
+    def crowded(self, state: Any, ring: Ring) -> Array:
+        """`[envs]`: whether steps leave although the ring has free slots."""
+        return jnp.zeros(ring.size.shape, bool)
+
+    def shortfall(self, state: Any, ring: Ring) -> dict[str, Array]:
+        """Counts that, summed over shards, let `explain` say why rings are crowded."""
+        return {}
+
+    def explain(self, figures: dict[str, Any], ring_length: int) -> str | None:
+        return None

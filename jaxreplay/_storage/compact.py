@@ -1,45 +1,28 @@
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.ring import Ring
-from jaxreplay._core.settings import traced, whole
+from jaxreplay._core.part import Columns, Saved
+from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.settings import check_range, traced, whole
 from jaxreplay._core.spec import named_leaves
 from jaxreplay._core.types import Array, PyTree, Transition
-from jaxreplay._ops.arrays import NOWHERE, put
+from jaxreplay._ops.arrays import NOWHERE, count
+from jaxreplay._ops.static import Static, static
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._storage.frames import Frames
+from jaxreplay._storage.stacking import UNSAID, Stacking, stackings
+
+_REST = Dense()
 
 
 class _State(NamedTuple):
-    frames: PyTree  # shaped like an observation, with Frames for leaves
-    rest: Any  # dense, without the observations
-
-
-def _is_frames(node: Any) -> bool:
-    return isinstance(node, Frames)
-
-
-def named_frames(state: Any) -> dict[str, Frames]:
-    """The frames in the state of any storage, by the name of their leaf."""
-    if not isinstance(state, _State):
-        return {}
-    leaves = jax.tree.leaves_with_path(state.frames, _is_frames)
-    return {"step.obs" + jax.tree_util.keystr(path): frames for path, frames in leaves}
-
-
-def map_frames(change: Callable[[str, Frames], Frames], state: _State) -> _State:
-    changed = [change(name, frames) for name, frames in named_frames(state).items()]
-    structure = jax.tree.structure(state.frames, _is_frames)
-    return state._replace(frames=jax.tree.unflatten(structure, changed))
-
-
-def _rest(step: Transition) -> Transition:
-    return step._replace(obs=None, next_obs=None)
+    frames: tuple[Frames, ...]  # for each leaf of an observation
+    rest: Any  # dense; in place of the observations, `obs` says where their stacks start
+    stackings: Static[tuple[Stacking, ...]]
 
 
 def _observations(step: Transition) -> list[PyTree]:
@@ -52,31 +35,39 @@ class Compact(Storage):
     """Keeps each observation, or each frame of a stack, once.
 
     You add and receive whole observations, bit for bit as with dense storage, because frames
-    are shared only after they are compared. There is room for one episode start in 100 steps
-    (in 25 without stacking). With more, or with data that does not repeat, the oldest steps
-    leave early and `size` says so.
+    are shared only after they are compared. An episode's first observation needs room of its own.
+    If episodes are shorter than `episode_length`, or frames do not repeat, the oldest steps leave
+    early: `size` says so, and `Stateful` warns.
 
     Attributes:
         frame_stack: How many frames an observation holds, oldest first; 1 if it is no stack.
             For pytree observations, one number for all leaves or a pytree of numbers, such as
             `{"pixels": 4, "joints": 1}`.
-        axis: The axis of one observation along which its frames lie. May be a pytree too.
+        axis: The axis of one observation along which its frames lie, one entry each or joined,
+            as three RGB frames are in `(9, 84, 84)`. May be a pytree too.
+        episode_length: The mean length of episodes to leave room for. By default 100, or
+            `25 * frame_stack` if that is less.
     """
 
     frame_stack: PyTree = 1
-    axis: PyTree = 0
+    axis: PyTree = UNSAID
+    episode_length: float | None = None
 
-    needs_episodes = True
-    layout_settings = saved_settings = ("frame_stack", "axis")
+    needs_episodes = can_evict = True
+    layout_settings = ("frame_stack", "axis", "episode_length")
+    saved_settings = ("frame_stack", "axis")
 
     def __post_init__(self) -> None:
         for name, low in ("frame_stack", 1), ("axis", -64):
             leaves, structure = jax.tree.flatten(getattr(self, name), lambda x: x is None)
-            leaves = [whole(name, leaf, low) for leaf in leaves]
+            leaves = [x if x is UNSAID else whole(name, x, low) for x in leaves]
             object.__setattr__(self, name, jax.tree.unflatten(structure, leaves))
+        if self.episode_length is not None:
+            check_range("episode_length", self.episode_length, low=1)
+            object.__setattr__(self, "episode_length", float(self.episode_length))
 
     def __hash__(self) -> int:
-        return hash(tuple(jax.tree.leaves((self.frame_stack, self.axis))))
+        return hash((*jax.tree.leaves((self.frame_stack, self.axis)), self.episode_length))
 
     def init(self, step: Transition, ring: Ring) -> _State:
         observations = _observations(step)
@@ -86,88 +77,130 @@ class Compact(Storage):
                 "Compact needs example.obs and example.next_obs alike in structure, shapes and "
                 f"dtypes, got {layouts[0]} and {layouts[-1]}. Make them so, or use dense storage."
             )
-        self._check_stacks(step.obs)
-        frames = jax.tree.map(
-            lambda x: Frames.empty(x, len(observations), ring), self._to_stacks(step.obs, 0)
+        hows = stackings(step.obs, self.frame_stack, self.axis)
+        frames = tuple(
+            Frames.empty(how.split(leaf), ring, self.episode_length or min(25 * how.stack, 100))
+            for how, leaf in zip(hows, jax.tree.leaves(step.obs), strict=True)
         )
-        return _State(frames, Dense().init(_rest(step), ring))
-
-    def write(self, state: _State, steps: Transition, slot: Array, taken: Array) -> _State:
-        frames = jax.tree.map(
-            lambda frames, *stacks: frames.write(list(stacks), slot, taken),
-            state.frames,
-            *(self._to_stacks(x, 2) for x in _observations(steps)),
-            is_leaf=_is_frames,
+        starts = jax.tree.map(lambda _: jnp.zeros(len(observations), jnp.uint32), step.obs)
+        return _State(
+            frames, _REST.init(step._replace(obs=starts, next_obs=None), ring), static(hows)
         )
-        return _State(frames, Dense().write(state.rest, _rest(steps), slot, taken))
 
-    def evicted(self, state: _State, ring: Ring, added: int) -> Array:
-        leaves = jax.tree.leaves(state.frames, _is_frames)
-        # A row brings at most two stacks of frames, and each frame evicts at most one step.
-        oldest = ring.oldest(added * 2 * max(frames.stack for frames in leaves))
-        lost = jnp.stack([frames.back(ring, oldest)[..., 0] > frames.length for frames in leaves])
-        return jnp.where(lost.any(0), oldest, NOWHERE)
+    def write(self, state: _State, steps: Transition, write: Write) -> _State:
+        leaves = map(jax.tree.leaves, _observations(steps))
+        written = [
+            frames.write([how.split(x) for x in stacks], write)
+            for frames, how, *stacks in zip(
+                state.frames, state.stackings.value, *leaves, strict=True
+            )
+        ]
+        frames, starts = zip(*written, strict=True)
+        rest = steps._replace(obs=_like(steps.obs, starts), next_obs=None)
+        return state._replace(frames=frames, rest=_REST.write(state.rest, rest, write))
 
     def read(self, state: _State, ring: Ring, slot: Array) -> Transition:
+        step, backs = self._backs(state, ring, slot)
+
         def observation(which: int) -> PyTree:
-            def leaf(frames: Frames, axis: int) -> Array:
-                stack = frames.read(ring.env(slot), frames.back(ring, slot)[..., which])
-                if frames.stack == 1:
-                    return stack.squeeze(slot.ndim)
-                return jnp.moveaxis(stack, slot.ndim, axis if axis < 0 else slot.ndim + axis)
+            leaves = zip(state.frames, state.stackings.value, backs, strict=True)
+            stacks = [how.join(f.read(ring.env(slot), b[..., which])) for f, how, b in leaves]
+            return _like(step.obs, stacks)
 
-            axes = self._per_leaf("axis", jax.tree.map(id, state.frames, is_leaf=_is_frames))
-            return jax.tree.map(leaf, state.frames, axes, is_leaf=_is_frames)
-
-        has_next = jax.tree.leaves(state.frames, _is_frames)[0].starts.shape[1] == 2
-        step: Transition = Dense().read(state.rest, ring, slot)
+        has_next = backs[0].shape[-1] == 2
         return step._replace(obs=observation(0), next_obs=observation(1) if has_next else None)
 
-    def truncate(self, state: _State, slot: Array) -> _State:
-        return state._replace(rest=Dense().truncate(state.rest, slot))
-
-    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
-        starts = {name: frames.back(ring, slot) for name, frames in named_frames(state).items()}
-        return Dense().export(state.rest, ring, slot) | starts
-
-    def restore(self, state: _State, slot: Array, columns: dict[str, Array]) -> _State:
-        def leaf(name: str, frames: Frames) -> Frames:
-            starts = (-columns[name]).astype(jnp.uint32)  # the frames' clock is at 0
-            return dataclasses.replace(frames, starts=put(frames.starts, slot, starts))
-
-        return map_frames(leaf, state._replace(rest=Dense().restore(state.rest, slot, columns)))
-
-    def _per_leaf(self, setting: str, obs: PyTree) -> PyTree:
-        try:
-            return jax.tree.broadcast(getattr(self, setting), obs)
-        except ValueError:
+    def rewrite(self, state: _State, slot: Array, values: Columns) -> _State:
+        if any(name.startswith(("step.obs", "step.next_obs")) for name in values):
             raise ValueError(
-                f"Compact's {setting}={getattr(self, setting)!r} does not fit the observation's "
-                f"{jax.tree.structure(obs)}. Give one number, or one for each entry."
-            ) from None
+                "Compact shares frames between steps, so observations cannot be rewritten. "
+                "Keep what changes in extras, or use dense storage."
+            )
+        return state._replace(rest=_REST.rewrite(state.rest, slot, values))
 
-    def _to_stacks(self, obs: PyTree, lead: int) -> PyTree:
-        """Put each leaf's frames on the axis that follows the `lead` leading ones."""
+    def evicted(self, state: _State, ring: Ring, added: int) -> Array:
+        # A row brings at most two stacks of frames, and each frame evicts at most one step.
+        most = added * 2 * max(frames.stack for frames in state.frames)
+        oldest = ring.oldest(min(most, ring.length))
+        backs = self._backs(state, ring, oldest)[1]
+        lost = [b[..., 0] > frames.length for frames, b in zip(state.frames, backs, strict=True)]
+        return jnp.where(jnp.stack(lost).any(0), oldest, NOWHERE)
 
-        def leaf(x: Array, stack: int, axis: int) -> Array:
-            if stack == 1:
-                return jnp.expand_dims(x, lead)
-            return jnp.moveaxis(x, axis if axis < 0 else lead + axis, lead)
+    def room(self, state: _State, ring: Ring) -> Array:
+        """Assumes the worst: that no frame of the coming steps repeats."""
+        pools = zip(state.frames, self._needed(state, ring), strict=True)
+        rooms = [(frames.length - needed) // (2 * frames.stack) for frames, needed in pools]
+        return jnp.stack([ring.length - ring.size, *rooms]).min(0)
 
-        stacks, axes = self._per_leaf("frame_stack", obs), self._per_leaf("axis", obs)
-        return jax.tree.map(leaf, obs, stacks, axes)
+    def crowded(self, state: _State, ring: Ring) -> Array:
+        any_left = (ring.clock.high > 0) | (ring.clock.low > ring.size.astype(jnp.uint32))
+        return any_left & (ring.size < ring.length) & (self.room(state, ring) == 0)
 
-    def _check_stacks(self, obs: PyTree) -> None:
-        stacks, axes = (jax.tree.leaves(self._per_leaf(x, obs)) for x in ("frame_stack", "axis"))
-        named = named_leaves(obs, "example.obs").items()
-        for (name, leaf), stack, axis in zip(named, stacks, axes, strict=True):
-            if stack > 1 and not (-leaf.ndim <= axis < leaf.ndim and leaf.shape[axis] == stack):
-                fix = (
-                    f"Pass axis={leaf.shape.index(stack)}."
-                    if stack in leaf.shape
-                    else "Give the frames an axis of their own or, if only some leaves are "
-                    'stacked, say which: frame_stack={"pixels": 4, "joints": 1}.'
-                )
-                raise ValueError(
-                    f"{name} has shape {leaf.shape}, so not {stack} frames along axis {axis}. {fix}"
-                )
+    def shortfall(self, state: _State, ring: Ring) -> dict[str, Array]:
+        crowded = self.crowded(state, ring)
+        slots = ring.oldest(ring.length)
+        steps, held = _REST.read(state.rest, ring, slots), (slots >= 0) & crowded[None]
+        ends = count(held & (steps.terminated | steps.truncated), 0)
+        # Sliding stacks need a frame for each step, and a stack more for each episode.
+        pools = zip(state.frames, self._needed(state, ring), strict=True)
+        unshared = [needed > ring.size + (ends + 2) * f.stack for f, needed in pools]
+        return {
+            "rings": count(crowded),
+            "steps": count(held),
+            "episodes": ends.sum(),
+            "unshared": count(crowded & jnp.stack(unshared).any(0)),
+        }
+
+    def explain(self, figures: dict[str, Any], ring_length: int) -> str | None:
+        if not figures["rings"]:
+            return None
+        share = figures["steps"] / (figures["rings"] * ring_length)
+        length = figures["steps"] / max(figures["episodes"], 1)
+        enough = max(int(0.9 * length), 1)
+        cause = f"episodes last about {length:.0f} steps. Pass episode_length={enough}."
+        if figures["unshared"]:
+            cause = (
+                "observations do not repeat as it expects. Each obs should equal the next_obs "
+                f"before it, and hold {self.frame_stack} frames along axis {self.axis}, oldest "
+                "first; flip stacks that are newest first. Or use dense storage."
+            )
+        return f"Compact holds only {int(100 * share)}% of the capacity, because {cause}"
+
+    def saved(self, state: _State, ring: Ring) -> dict[str, Saved]:
+        names = list(named_leaves(_REST.structure(state.rest).obs, "step.obs"))
+
+        def read(slot: Array) -> Columns:
+            step, backs = self._backs(state, ring, slot)
+            return named_leaves(step._replace(obs=_like(step.obs, backs)))
+
+        def write(slot: Array, columns: Columns) -> _State:
+            starts = {n: (-columns[n]).astype(jnp.uint32) for n in names}  # the clocks are at 0
+            return state._replace(rest=_REST.rewrite(state.rest, slot, columns | starts))
+
+        def pool(number: int, needed: Array) -> Saved:
+            table = state.frames[number].saved(needed)
+
+            def write(ages: Array, columns: Columns) -> _State:
+                frames = list(state.frames)
+                frames[number] = table.write(ages, columns)
+                return state._replace(frames=tuple(frames))
+
+            return table._replace(write=write)
+
+        pools = [pool(*pair) for pair in enumerate(self._needed(state, ring))]
+        return dict(zip(names, pools, strict=True)) | {"steps": Saved.per_step(ring, read, write)}
+
+    def _backs(self, state: _State, ring: Ring, slot: Array) -> tuple[Transition, list[Array]]:
+        """The rest of the steps and, for each leaf, how many frames ago their stacks began."""
+        step = _REST.read(state.rest, ring, slot)
+        leaves = zip(state.frames, jax.tree.leaves(step.obs), strict=True)
+        return step, [frames.back(ring.env(slot), starts) for frames, starts in leaves]
+
+    def _needed(self, state: _State, ring: Ring) -> list[Array]:
+        """For each leaf, `[envs]`: how many of the newest frames the held steps use."""
+        backs = self._backs(state, ring, ring.oldest(1)[0])[1]
+        return [jnp.where(ring.size > 0, back[:, 0], 0) for back in backs]
+
+
+def _like(obs: PyTree, leaves: Any) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(obs), leaves)

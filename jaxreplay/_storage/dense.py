@@ -1,37 +1,33 @@
 import dataclasses
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreplay._core.ring import Ring
+from jaxreplay._core.part import Columns, Saved
+from jaxreplay._core.ring import Ring, Write
 from jaxreplay._core.settings import traced
 from jaxreplay._core.spec import named_leaves
 from jaxreplay._core.types import Array, PyTree
-from jaxreplay._ops.arrays import put, take
+from jaxreplay._ops.lanes import lane_dtype
+from jaxreplay._ops.static import Static, static
+from jaxreplay._ops.table import Table
 from jaxreplay._storage.base import Storage
 
 _SMALL = 256  # bytes; a larger leaf gains little from sharing a row
+_FEW = 12  # bytes; as many of flags and integers join the floats, where they take a third more
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    table: int
-    start: int
-    shape: tuple[int, ...]
+class _Layout(NamedTuple):
+    structure: Any
+    names: tuple[str, ...]
+    groups: tuple[tuple[str, ...], ...]  # the leaves of each table
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _State:
-    tables: list[Array]  # each [slots, width]
-    structure: object = dataclasses.field(metadata={"static": True})
-    places: tuple[_Place, ...] = dataclasses.field(metadata={"static": True})
-
-    @property
-    def layout(self) -> PyTree:
-        return jax.tree.unflatten(self.structure, self.places)
+class _State(NamedTuple):
+    tables: tuple[Table, ...]
+    layout: Static[_Layout]
 
 
 @traced()
@@ -39,54 +35,64 @@ class _State:
 class Dense(Storage):
     """Every step in full.
 
-    When steps are read `whole`, small leaves of one dtype share a row, which saves cache misses.
-    Views and hindsight read single leaves of many steps, and are faster with a table for each.
+    Small leaves share a row, which saves cache misses and launches. Views and hindsight read
+    single floats of many steps, so unless steps are read `whole` those get a table each.
     """
 
     whole: bool = False
 
     def init(self, step: PyTree, ring: Ring) -> _State:
-        leaves, structure = jax.tree.flatten(step)
-        widths: dict[tuple[Any, int | None], int] = {}
-        places = []
-        for number, leaf in enumerate(leaves):
-            shared = self.whole and leaf.size * leaf.dtype.itemsize <= _SMALL
-            table = leaf.dtype, None if shared else number
-            start = widths.setdefault(table, 0)
-            places.append(_Place(list(widths).index(table), start, leaf.shape))
-            widths[table] += leaf.size
-        tables = [jnp.zeros((ring.num_slots, n), dtype) for (dtype, _), n in widths.items()]
-        return _State(tables, structure, tuple(places))
+        leaves = named_leaves(step)
+        groups: dict[Any, list[str]] = {}
+        for name, leaf in leaves.items():
+            shares = self.whole or not jnp.issubdtype(leaf.dtype, jnp.inexact)
+            shares &= leaf.size * leaf.dtype.itemsize <= _SMALL
+            groups.setdefault(("lanes", lane_dtype(leaf.dtype)) if shares else name, []).append(
+                name
+            )
+        floats, words = (("lanes", np.dtype(dtype)) for dtype in (np.float32, np.uint32))
+        if (
+            floats in groups
+            and sum(leaves[n].size * leaves[n].dtype.itemsize for n in groups.get(words, ()))
+            <= _FEW
+        ):
+            groups[floats] += groups.pop(words, [])
+        tables = [Table.empty(ring.num_slots, [leaves[n] for n in g]) for g in groups.values()]
+        layout = _Layout(
+            jax.tree.structure(step), tuple(leaves), tuple(map(tuple, groups.values()))
+        )
+        return _State(tuple(tables), static(layout))
 
-    def write(self, state: _State, steps: PyTree, slot: Array, taken: Array) -> _State:
-        rows: list[list[Array]] = [[] for _ in state.tables]
-        for place, leaf in zip(state.places, jax.tree.leaves(steps), strict=True):
-            rows[place.table].append(leaf.reshape(*slot.shape, -1))
-        tables = [
-            put(t, slot, jnp.concatenate(r, -1)) for t, r in zip(state.tables, rows, strict=True)
-        ]
-        return dataclasses.replace(state, tables=tables)
+    def structure(self, state: _State) -> PyTree:
+        """A step whose leaves are their names."""
+        return jax.tree.unflatten(state.layout.value.structure, state.layout.value.names)
+
+    def write(self, state: _State, steps: PyTree, write: Write) -> _State:
+        return self.rewrite(state, write.slot, named_leaves(steps))
 
     def read(self, state: _State, ring: Ring, slot: Array) -> PyTree:
-        rows = [take(table, slot) for table in state.tables]
+        leaves: Columns = {}
+        for table, names in zip(state.tables, state.layout.value.groups, strict=True):
+            leaves.update(zip(names, table.read(slot), strict=True))
+        return jax.tree.map(leaves.get, self.structure(state))
 
-        def leaf(place: _Place) -> Array:
-            flat = rows[place.table][..., place.start : place.start + math.prod(place.shape)]
-            return flat.reshape(slot.shape + place.shape)
+    def rewrite(self, state: _State, slot: Array, values: Columns) -> _State:
+        def written(table: Table, names: tuple[str, ...]) -> Table:
+            if not values.keys() & names:
+                return table
+            row = (
+                {}
+                if values.keys() >= set(names)
+                else dict(zip(names, table.read(slot), strict=True))
+            )
+            return table.write(slot, [(row | values)[name] for name in names])
 
-        return jax.tree.map(leaf, state.layout)
+        return state._replace(tables=tuple(map(written, state.tables, state.layout.value.groups)))
 
-    def truncate(self, state: _State, slot: Array) -> _State:
-        place, tables = state.layout.truncated, list(state.tables)
-        tables[place.table] = put(
-            tables[place.table], (slot, jnp.full_like(slot, place.start)), True
+    def saved(self, state: _State, ring: Ring) -> dict[str, Saved]:
+        table = Saved.per_step(
+            ring,
+            lambda slot: named_leaves(self.read(state, ring, slot)),
+            lambda slot, columns: self.rewrite(state, slot, columns),
         )
-        return dataclasses.replace(state, tables=tables)
-
-    def export(self, state: _State, ring: Ring, slot: Array) -> dict[str, Array]:
-        return named_leaves(self.read(state, ring, slot))
-
-    def restore(self, state: _State, slot: Array, columns: dict[str, Array]) -> _State:
-        return self.write(
-            state, [columns[name] for name in named_leaves(state.layout)], slot, slot >= 0
-        )
+        return {"steps": table}

@@ -4,21 +4,19 @@ A stack is a run of consecutive frames. It shares all of them with the stack bef
 its newest, or none: whichever a comparison allows.
 """
 
-import dataclasses
 import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.ring import Ring
+from jaxreplay._core.part import Columns, Saved
+from jaxreplay._core.ring import Ring, Write
 from jaxreplay._core.types import Array
-from jaxreplay._ops.arrays import NOWHERE, after, bits, delayed, expand, put, take
-
-
-def pool_length(ring_length: int, stack: int) -> int:
-    """An episode takes `stack` frames more than it has steps; leave room for one in 100 steps."""
-    return ring_length + math.ceil(ring_length * max(stack, 4) / 100) + 2 * stack
+from jaxreplay._ops.arrays import NOWHERE, after, delayed, expand, take
+from jaxreplay._ops.dtypes import bits
+from jaxreplay._ops.static import Static, static
+from jaxreplay._ops.table import Table
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -27,57 +25,55 @@ def _same(a: Array, b: Array) -> Array:
     return jnp.all(equal, axis=tuple(range(2, equal.ndim)))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Frames:
-    pool: Array  # [envs * pool length, *frame]
+class Frames(NamedTuple):
+    pool: Table  # `length` frames for each environment
     head: Array  # [envs], the next column to write
     clock: Array  # [envs], frames ever written; it may wrap, as only differences are used
-    starts: Array  # [slots, stacks per step], the clock at each stack's first frame
-    stack: int = dataclasses.field(metadata={"static": True})
+    sizes: Static[tuple[int, int]]
 
     @classmethod
-    def empty(cls, frames: Array, stacks_per_step: int, ring: Ring) -> "Frames":
+    def empty(cls, frames: Array, ring: Ring, episode_length: float) -> "Frames":
+        """An episode takes a stack of frames more than it has steps."""
         envs, stack = len(ring.head), len(frames)
-        pool = jnp.zeros((envs * pool_length(ring.length, stack), *frames.shape[1:]), frames.dtype)
-        starts = jnp.zeros((ring.num_slots, stacks_per_step), jnp.uint32)
-        return cls(pool, jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.uint32), starts, stack)
+        length = ring.length + math.ceil(ring.length * stack / episode_length) + 2 * stack
+        if envs * length >= 2**31:
+            raise ValueError(
+                f"One device holds fewer than 2**31 frames, but this needs {envs * length}. "
+                "Lower the capacity, or raise Compact's episode_length."
+            )
+        zeros = jnp.zeros(envs, jnp.int32)
+        pool = Table.empty(envs * length, [frames[0]])
+        return cls(pool, zeros, zeros.astype(jnp.uint32), static((stack, length)))
+
+    @property
+    def stack(self) -> int:
+        return self.sizes.value[0]
 
     @property
     def length(self) -> int:
-        return len(self.pool) // len(self.head)
+        return self.sizes.value[1]
 
-    def back(self, ring: Ring, slot: Array) -> Array:
-        """`[..., stacks per step]`: how many frames ago each stack of a step began."""
-        clock = take(self.clock, ring.env(slot))
-        return (clock[..., None] - take(self.starts, slot)).astype(jnp.int32)
-
-    def needed(self, ring: Ring) -> Array:
-        """`[envs]`: how many of the newest frames the held steps use."""
-        oldest = ring.slot(ring.envs, ring.size - 1)
-        return jnp.where(ring.size > 0, self.back(ring, oldest)[:, 0], 0)
-
-    def row(self, env: Array, back: Array) -> Array:
-        """Where in the pool the frame lies that was written `back` frames ago."""
-        return env * self.length + (take(self.head, env) - back) % self.length
+    def back(self, env: Array, starts: Array) -> Array:
+        """How many frames ago the stacks began, from the clocks `[..., stacks]` that they got."""
+        return (take(self.clock, env)[..., None] - starts).astype(jnp.int32)
 
     def read(self, env: Array, back: Array) -> Array:
         """`[..., stack, *frame]`: the stacks that began `back` frames ago."""
-        within = lax.broadcasted_iota(jnp.int32, (*back.shape, self.stack), back.ndim)
-        return take(self.pool, self.row(env[..., None], back[..., None] - within))
+        return self.pool.read(self._run(env, back))[0]
 
-    def write(self, stacks: list[Array], slot: Array, taken: Array) -> "Frames":
-        """Store each step's `stacks`, which are `[time, envs, stack, *frame]`."""
-        costs = jnp.stack(self._costs(stacks, taken), 1)  # [time, stacks per step, envs]
-        costs = jnp.where(taken[:, None], costs, 0)
+    def write(self, stacks: list[Array], write: Write) -> tuple["Frames", Array]:
+        """Store each step's `stacks`, which are `[time, envs, stack, *frame]`.
+
+        Also returns the clocks `[time, envs, stacks]` at their first frames.
+        """
+        stacks = [self.pool.encode([frames]) for frames in stacks]
+        costs = jnp.stack(self._costs(stacks, write.taken), 1)  # [time, stacks, envs]
+        costs = after(jnp.where(write.taken[:, None], costs, 0), write.slot)
         ends = lax.cumsum(costs.reshape(-1, len(self.head))).reshape(costs.shape)
-        total = after(ends[-1, -1], slot)
+        total = ends[-1, -1]
         starts = self.clock[None, None] + (ends - self.stack).astype(jnp.uint32)
-        moved = dataclasses.replace(
-            self,
-            head=(self.head + total) % self.length,
-            clock=self.clock + total.astype(jnp.uint32),
-            starts=put(self.starts, slot, starts.swapaxes(1, 2)),
+        moved = self._replace(
+            head=(self.head + total) % self.length, clock=self.clock + total.astype(jnp.uint32)
         )
 
         env = jnp.arange(len(self.head), dtype=jnp.int32)[None, :, None]
@@ -86,14 +82,34 @@ class Frames:
         for i, frames in enumerate(stacks):
             back = (total[None] - ends[:, i])[..., None] + from_end
             keep = (from_end <= costs[:, i, :, None]) & (back <= self.length)
-            pool = put(pool, jnp.where(keep, moved.row(env, back), NOWHERE), frames)
-        return dataclasses.replace(moved, pool=pool)
+            pool = pool.set(jnp.where(keep, moved._row(env, back), NOWHERE), frames)
+        return moved._replace(pool=pool), starts.swapaxes(1, 2)
+
+    def saved(self, needed: Array) -> Saved:
+        """The newest frames, `needed` of them for each environment."""
+
+        def rows(ages: Array) -> Array:
+            env = jnp.arange(len(self.head), dtype=jnp.int32)[:, None]
+            return jnp.where(ages[None] < self.length, self._row(env, ages[None] + 1), NOWHERE)
+
+        def write(ages: Array, columns: Columns) -> Frames:
+            return self._replace(pool=self.pool.write(rows(ages), [columns["frame"]]))
+
+        return Saved(needed, lambda ages: {"frame": self.pool.read(rows(ages))[0]}, write)
+
+    def _row(self, env: Array, back: Array) -> Array:
+        """Where in the pool the frame lies that was written `back` frames ago."""
+        return env * self.length + (take(self.head, env) - back) % self.length
+
+    def _run(self, env: Array, back: Array) -> Array:
+        within = lax.broadcasted_iota(jnp.int32, (*back.shape, self.stack), back.ndim)
+        return self._row(env[..., None], back[..., None] - within)
 
     def _costs(self, stacks: list[Array], taken: Array) -> list[Array]:
         """How many new frames each stack needs."""
         time, envs = taken.shape
         env = jnp.arange(envs, dtype=jnp.int32)
-        previous = self.read(env, jnp.full_like(env, self.stack))[None]
+        previous = self.pool.get(self._run(env, jnp.full_like(env, self.stack)))[None]
         if time > 1:
             rows = jnp.arange(time, dtype=jnp.int32)[:, None]
             row = delayed(lax.cummax(jnp.where(taken, rows, -1)), -1)

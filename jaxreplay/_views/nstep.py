@@ -10,7 +10,7 @@ from jaxreplay._ops.noise import Noise
 from jaxreplay._views.base import View, Window
 
 
-@traced("gamma")
+@traced("gamma", "horizon")
 @dataclasses.dataclass(frozen=True)
 class NStep(View):
     """N-step returns, as an `NStepTransition`.
@@ -24,30 +24,40 @@ class NStep(View):
         n: With at least the episode's length, `reward` is the Monte Carlo return.
         gamma: The discount per step, from 0 to 1.
         random: Draw each row's n uniformly from 1..n.
+        horizon: Takes the place of n where it is smaller. Unlike n it may be traced, so it can
+            follow a schedule. A fraction is rounded down.
     """
 
     n: int
     gamma: Scalar
     random: bool = False
+    horizon: Scalar | None = None
 
     def __post_init__(self) -> None:
         settle_whole(self, n=1)
         check_range("gamma", self.gamma, 1)
         check_choice("random", self.random, True, False)
+        if self.horizon is not None:
+            check_range("horizon", self.horizon, low=1)
 
     def reach(self, ring_length: int) -> tuple[int, int]:
         return 0, min(self.n, ring_length) - 1
 
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[NStepTransition, Array]:
-        return self.fold_at(0, window, noise, ring_length), jnp.bool_(True)
+        return self.fold_at(0, window, self.limit(noise), ring_length), jnp.bool_(True)
+
+    def limit(self, noise: Noise) -> Array | int:
+        """The most steps that this row folds."""
+        n: Array | int = self.n
+        if self.horizon is not None:
+            n = jnp.clip(jnp.asarray(self.horizon).astype(jnp.int32), 1, self.n)
+        return noise.below(n) + 1 if self.random else n
 
     def fold_at(
-        self, start: Array | int, window: Window, noise: Noise, ring_length: int
+        self, start: Array | int, window: Window, limit: Array | int, ring_length: int
     ) -> NStepTransition:
         most = min(self.n, ring_length)
-        steps = jnp.minimum(window.extent(start)[1] + 1, most)
-        if self.random:
-            steps = jnp.minimum(steps, noise.below(self.n) + 1)
+        steps = jnp.minimum(window.extent(start)[1] + 1, limit)
         ahead = jnp.arange(most, dtype=jnp.int32)
         first, last = window.read(start), window.read(start + steps - 1)
         rewards = jax.vmap(window.read)(start + ahead).reward

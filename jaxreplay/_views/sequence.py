@@ -59,11 +59,12 @@ class Sequence(View):
         before, after = window.held if self.cross_episodes else window.extent(0)
         wanted = jnp.arange(-self.burn_in, self.length, dtype=jnp.int32)
         real = jnp.clip(wanted, -before, after)
+        limit = 1 if self.each is None else self.each.limit(noise)
 
         def read(offset: Array) -> PyTree:
             if self.each is None:
                 return window.read(offset)
-            return self.each.fold_at(offset, window, noise, ring_length)
+            return self.each.fold_at(offset, window, limit, ring_length)
 
         return jax.vmap(read)(real), real == wanted
 
@@ -82,7 +83,7 @@ def sequence_priority(errors: ArrayLike, mask: ArrayLike, eta: Scalar = 0.9) -> 
         `[batch]`, for `update_priorities`.
     """
     check_range("eta", eta, 1)
-    errors, mask = jnp.asarray(errors), jnp.asarray(mask).astype(bool)
+    errors, mask = jnp.array(errors), jnp.array(mask).astype(bool)
     if errors.shape != mask.shape or not errors.ndim:
         raise ValueError(
             f"errors and mask must both be [batch, time], got {errors.shape} and {mask.shape}. "

@@ -1,0 +1,82 @@
+"""Compile each case for a GPU and a TPU, print the counts, and fail if a target is missed.
+
+The counts come from the real compilers, but they are not times. Run it by `make accelerators`.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from typing import Any
+
+import compilers
+from cases import CASES, SCRATCH, TURNS, Case
+
+import jaxreplay as jxr
+
+PLATFORMS = "gpu", "tpu"
+GROWTH = 2**20  # bytes of scratch that a fourfold capacity may add, as its tree is deeper
+
+
+def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
+    counts: dict[str, Any] = {"scratch": 0, "operations": [], "misses": []}
+    for name, (function, *shapes) in case.programs(case.capacity).items():
+        compiled = compilers.compiled_for(target, function, *shapes)
+        memory: Any = compiled.memory_analysis()
+        counts["held"] = memory.alias_size_in_bytes
+        counts["scratch"] = max(counts["scratch"], memory.temp_size_in_bytes)
+        counts["operations"].append(compilers.operations(compiled) // (TURNS if name == "scan" else 1))
+        counts["misses"] += jxr.find_copies(compiled, shapes[0])
+    small = compilers.compiled_for(target, *case.programs(case.capacity // 4)["scan"])
+    limits = {
+        "scratch": (counts["scratch"], SCRATCH),
+        "growth of scratch": (memory.temp_size_in_bytes - small.memory_analysis().temp_size_in_bytes, GROWTH),
+        "held": (counts["held"], case.held),
+        "operations": (max(counts["operations"]), case.launches if platform == "gpu" else None),
+    }
+    counts["misses"] += [f"{what} is {x:,}, over {most:,.0f}" for what, (x, most) in limits.items() if most and x > most]
+    return counts
+
+
+def report(names: list[str], only: str) -> int:
+    command = ["unshare", "--map-root-user", "--net", sys.executable, __file__, "--only", only]
+    workers = [
+        subprocess.Popen([*command, "--platform", x], stdout=subprocess.PIPE, env=compilers.environment())
+        for x in PLATFORMS
+    ]
+    outputs = [worker.communicate()[0] for worker in workers]
+    if any(worker.returncode for worker in workers):
+        return 1
+    gpu, tpu = map(json.loads, outputs)
+    print("| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | Held on the TPU |")
+    print("| --- |" + " --: |" * 6)
+    for name in names:
+        launches = *gpu[name]["operations"], CASES[name].launches or ""
+        scratch = (f"{counts[name]['scratch'] / 1e6:.1f} MB" for counts in (gpu, tpu))
+        print(f"| {name}", *launches, *scratch, f"{tpu[name]['held'] / 1e9:.2f} GB |", sep=" | ")
+    misses = [
+        f"Missed on the {platform.upper()}, {name}: {miss}"
+        for platform, counts in zip(PLATFORMS, (gpu, tpu), strict=True)
+        for name in names
+        for miss in counts[name]["misses"]
+    ]
+    print(*misses, sep="\n")
+    return bool(misses)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression that picks cases")
+    parser.add_argument("--platform", choices=PLATFORMS, help="print one platform's counts as JSON")
+    args = parser.parse_args()
+    names = [name for name in CASES if re.search(args.only, name)]
+    if args.platform is None:
+        return report(names, args.only)
+    target = compilers.device(args.platform)
+    print(json.dumps({name: measure(args.platform, target, CASES[name]) for name in names}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""What a manifest says of a buffer and its state, apart from the tables."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxreplay._core.parts import Parts
+from jaxreplay._core.spec import Spec, named_leaves
+from jaxreplay._ops.counter import Counter
+
+
+def describe(parts: Parts, spec: Spec) -> dict[str, Any]:
+    """All that must match on loading."""
+    settings: dict[str, Any] = {"num_envs": parts.num_envs, "delay": parts.delay}
+    if parts.starts.stride != 1:
+        settings["stride"] = parts.starts.stride or "None"
+    for role, part in ("sampler", parts.sampler), ("storage", parts.storage):
+        settings[role] = type(part).__name__
+        for setting in part.saved_settings:
+            for name, value in named_leaves(getattr(part, setting), setting).items():
+                # Samplers compute in float32, so 0.6 and float32(0.6) are one setting.
+                shortest = np.asarray(value, np.float32).astype(str).astype(float).tolist()
+                settings[name] = int(value) if isinstance(value, int) else shortest
+    example = {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(spec.step).items()}
+    return {"settings": settings, "example": example}
+
+
+def compare(path: Path, manifest: dict[str, Any], given: dict[str, Any]) -> None:
+    for what, key in ("Buffer", "settings"), ("example", "example"):
+        old, new = manifest[key], given[key]
+        faults = [
+            f"{name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
+            for name in old | new
+            if old.get(name) != new.get(name)
+        ]
+        if faults:
+            raise ValueError(
+                f"The {what} does not match the checkpoint at {path}: {'; '.join(faults)}. "
+                "Load it with what it was saved with."
+            )
+
+
+def from_counts(counts: dict[str, Any]) -> dict[str, Any]:
+    """`counts` are as `logical.counts` gives them."""
+    clock, dropped = (
+        c.high.astype(np.uint64) << np.uint64(32) | c.low
+        for c in (counts["clock"], counts["dropped"])
+    )
+    return {
+        "clocks": clock.tolist(),
+        "sizes": counts["size"].tolist(),
+        "max_priority": counts["largest"].max(-1).tolist(),
+        "nonfinite_updates": dropped[..., 0].sum(-1).tolist(),
+        "stale_updates": dropped[..., 1].sum(-1).tolist(),
+    }
+
+
+def to_counts(manifest: dict[str, Any], parts: Parts) -> dict[str, Any]:
+    """As `logical.begin` takes them."""
+
+    def counter(count: Any) -> Counter:
+        return Counter(count.astype(np.uint32), (count >> 32).astype(np.uint32))
+
+    clock, first = np.array(manifest["clocks"], np.uint64), np.arange(parts.envs) == 0
+    dropped = [np.array(manifest[f"{x}_updates"], np.uint64) for x in ("nonfinite", "stale")]
+    return {
+        "head": (clock % parts.length).astype(np.int32),
+        "size": np.minimum(manifest["sizes"], parts.length).astype(np.int32),
+        "clock": counter(clock),
+        "dropped": counter(np.stack([count[..., None] * first for count in dropped], -1)),
+        "largest": np.array(manifest["max_priority"], np.float32)[..., None].repeat(parts.envs, -1),
+    }

@@ -1,0 +1,31 @@
+from typing import Any, NamedTuple
+
+from jaxreplay._core.ring import Ring
+from jaxreplay._core.spec import Spec
+from jaxreplay._core.starts import Places, Queue
+from jaxreplay._core.types import Array
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.static import Static
+
+
+class Layout(NamedTuple):
+    spec: Spec
+    maker: str  # the settings that shaped one shard, in words
+    devices: int | None = None  # under Sharded, whose leaves are the shards' joined end to end
+    scalars: tuple[int, ...] = ()  # under Sharded, the leaves that are scalars in a shard
+
+
+class State(NamedTuple):
+    """A buffer's state: an immutable pytree of arrays. Its fields are private."""
+
+    layout: Static[Layout]
+    ring: Ring
+    places: Places | None
+    queue: Queue | None
+    storage: Any
+    sampler: Any
+    dropped: Counter  # [2], priorities that were not finite, and those that came too late
+    largest: Array  # the largest priority accepted so far
+
+    def __repr__(self) -> str:
+        return f"State({self.layout.value.maker})"

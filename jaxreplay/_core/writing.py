@@ -1,0 +1,167 @@
+"""The calls that change one shard's state."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreplay._core import checks, reading
+from jaxreplay._core.drawable import Change, Drawable
+from jaxreplay._core.index import Index
+from jaxreplay._core.parts import Parts
+from jaxreplay._core.ring import Ring, Write
+from jaxreplay._core.spec import FLAGS, Spec, check_episodic
+from jaxreplay._core.starts import Starts
+from jaxreplay._core.state import Layout, State
+from jaxreplay._core.types import Array, PyTree, Transition
+from jaxreplay._ops.arrays import NOWHERE, after, count, last_of_each, once
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.static import static
+from jaxreplay._samplers.base import GoalSampler, PrioritySampler, Update
+from jaxreplay._samplers.weights import magnitude
+
+_NONFINITE, _STALE = 1, 2  # why a priority was dropped
+
+
+def init(parts: Parts, example: PyTree) -> State:
+    if (slots := parts.envs * parts.length) > 2**30:
+        raise ValueError(
+            f"One device holds at most 2**30 steps, got {slots}. "
+            "Lower the capacity, or spread the buffer over devices with Sharded."
+        )
+    spec = Spec.of(example)
+    episodic = parts.episodic
+    if parts.starts != Starts() and isinstance(spec.step, Transition):
+        episodic.append("Starts")
+    for user in episodic + [type(parts.storage).__name__] * parts.storage.needs_episodes:
+        check_episodic(spec.step, user)
+    if parts.hindsight is not None:
+        parts.hindsight.check(spec.unpack(spec.zeros()))
+    ring = Ring.empty(parts.envs, parts.length, bool(episodic))
+    steps = Drawable.empty(ring, parts.delay, parts.starts, parts.peers)
+    return State(
+        static(Layout(spec, parts.maker)),
+        ring,
+        steps.places,
+        steps.queue,
+        parts.storage.init(spec.zeros(), ring),
+        parts.sampler.init(steps),
+        Counter.zeros(2),
+        jnp.float32(1),
+    )
+
+
+def add(
+    parts: Parts,
+    state: State,
+    steps: PyTree,
+    where: Array | None,
+    priority: Array | None,
+    *,
+    has_time: bool,
+) -> State:
+    spec = state.layout.value.spec
+    steps, where, axes = checks.added(spec, steps, where, priority, parts.axes, has_time)
+    if not (time := axes.get("time", 1)):
+        return state
+    steps, where, priority = jax.tree.map(
+        lambda x: x.reshape(time, parts.envs, *x.shape[len(axes) :]), (steps, where, priority)
+    )
+    assert where is not None
+    ends = steps.terminated | steps.truncated if state.ring.episodes else None
+    # Waiting for the sampler's state orders this write after all that an update has read.
+    ring, write = state.ring.advance(where, ends, (steps, priority, state.sampler))
+    storage = parts.storage.write(state.storage, steps, write)
+    if priority is not None and isinstance(parts.sampler, PrioritySampler):
+        priority = magnitude(priority)
+        accepted = where & ~jnp.isnan(priority)
+        seen = parts.peers.max(lax.cummax(jnp.max(jnp.where(accepted, priority, 0), axis=1)))
+        seen = jnp.maximum(seen, state.largest)
+        priority = jnp.where(accepted, priority, seen[:, None])
+        state = _tally(state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen[-1])
+    else:
+        priority = None
+    state = state._replace(ring=ring, storage=storage)
+    return _follow(parts, state, write, parts.storage.evicted(storage, ring, time), priority)
+
+
+def pop(parts: Parts, state: State, *, length: int) -> tuple[State, PyTree, Array]:
+    steps, mask = reading.contents(parts, state, length=length)
+    no = jnp.zeros((1, parts.envs), bool)
+    nowhere = jnp.full(no.shape, NOWHERE, jnp.int32)
+    oldest = after(state.ring.oldest(min(length, parts.length)), steps)
+    return _follow(parts, state, Write(no, nowhere, nowhere, no), oldest, None), steps, mask
+
+
+def end_episodes(parts: Parts, state: State, where: Array | None) -> State:
+    check_episodic(state.layout.value.spec.step, "end_episodes")
+    slot = state.ring.newest
+    newest = reading.stored(parts, state, slot)
+    is_open = (slot < 0) | ~(newest.terminated | newest.truncated)
+    ended = checks.mask(where, parts.axes).reshape(-1) & is_open
+    steps, sampler = parts.steps(state).end_episodes(ended), state.sampler
+    if isinstance(parts.sampler, GoalSampler):
+        sampler = parts.sampler.end_episodes(sampler, steps, ended, state.largest)
+    flag = {"step.truncated": jnp.ones_like(ended)}
+    storage = parts.storage.rewrite(state.storage, jnp.where(ended, slot, NOWHERE), flag)
+    return _with(state, steps)._replace(storage=storage, sampler=sampler)
+
+
+def update(parts: Parts, state: State, index: Index, priority: Array, where: Array | None) -> State:
+    priority = magnitude(checks.priorities(priority, index.shape))
+    real = checks.rows(where, index.shape) & (index.env >= 0)
+    if not isinstance(parts.sampler, PrioritySampler) or not priority.size:
+        return state
+    index, priority, real = jax.tree.map(jnp.ravel, (index, priority, real))
+    steps, slot, finite = (
+        parts.steps(state),
+        reading.find(parts, state, index),
+        ~jnp.isnan(priority),
+    )
+    held = accepted = slot >= 0
+    if isinstance(parts.sampler, GoalSampler):
+        held, accepted = parts.sampler.accepts(state.sampler, steps, slot, index.goal)
+    accepted &= real & finite
+    fault = jnp.where(real, jnp.where(finite, jnp.where(held, 0, _STALE), _NONFINITE), 0)
+    slot, priority, fault = once(
+        jnp.where(accepted, slot, NOWHERE), jnp.where(accepted, priority, 0), jnp.int32(fault), after=state.sampler
+    )
+    change = Update(slot, priority, index.goal)
+    state = state._replace(sampler=parts.sampler.update(state.sampler, steps, change))
+    largest = jnp.maximum(state.largest, parts.peers.max(jnp.max(priority)))
+    return _tally(state, fault, largest)
+
+
+def rewrite(parts: Parts, state: State, index: Index, values: PyTree, where: Array | None) -> State:
+    spec = state.layout.value.spec
+    values = spec.pack_some(values, index.shape)
+    if isinstance(spec.step, Transition) and any(name.startswith(FLAGS) for name in values):
+        raise ValueError(
+            "terminated and truncated cannot be rewritten, because they mark where episodes end. "
+            "Use end_episodes to cut off an open one."
+        )
+    slot = jnp.where(checks.rows(where, index.shape), reading.find(parts, state, index), NOWHERE)
+    if not slot.size:
+        return state
+    values = {name: x.reshape(slot.size, *x.shape[slot.ndim :]) for name, x in values.items()}
+    slot = after(last_of_each(slot.ravel()), values)
+    return state._replace(storage=parts.storage.rewrite(state.storage, slot, values))
+
+
+def _follow(
+    parts: Parts, state: State, write: Write, evicted: Array | None, priority: Array | None
+) -> State:
+    """Tell all that depends on the ring of a write to it, and of steps that leave early."""
+    if evicted is not None:
+        state = state._replace(ring=state.ring.without(evicted))
+    steps, entered = parts.steps(state).follow(write)
+    change = Change(write, entered, evicted, priority, state.largest)
+    return _with(state, steps)._replace(sampler=parts.sampler.add(state.sampler, steps, change))
+
+
+def _with(state: State, steps: Drawable) -> State:
+    return state._replace(ring=steps.ring, places=steps.places, queue=steps.queue)
+
+
+def _tally(state: State, fault: Array, largest: Array) -> State:
+    dropped = count(fault.reshape(1, -1) == jnp.int32([[_NONFINITE], [_STALE]]), 1)
+    return state._replace(dropped=state.dropped.plus(dropped), largest=largest)

@@ -1,0 +1,132 @@
+"""Checks the arguments of a write now, and copies them, so that the write cannot fail later."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._core import checks
+from jaxreplay._core.buffer import Buffer
+from jaxreplay._core.engine import engine_of
+from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.state import State
+from jaxreplay._core.types import PyTree
+from jaxreplay._host.staging import Record, chunks, form_of, recorder
+from jaxreplay._ops.dtypes import is_key
+from jaxreplay._wrappers.sharded import Sharded
+
+_EXACT_LENGTHS = 4  # of arrays on a device, that `extend` compiles for before it pads
+
+
+class Intake:
+    """Arguments that are on an accelerator with the state stay there. All others are staged."""
+
+    def __init__(self, buffer: Buffer | Sharded, state: State, on_host: bool) -> None:
+        self.buffer, self.on_host, self.parts = buffer, on_host, engine_of(buffer).parts
+        self.spec = state.layout.value.spec
+        self.shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
+        )
+        self.has_arrays: dict[Any, bool] = {}  # by the types of the leaves
+        self.recorders: dict[Any, Callable[[list[Any]], Record]] = {}
+        self.lengths: set[int] = set()
+
+    def record(self, method: str, arguments: tuple[Any, ...]) -> Record | None:
+        """For `add` with `(step, priority, where)`, or `update_priorities` with its own."""
+        leaves, structure = jax.tree_util.tree_flatten(arguments)
+        types = tuple(map(type, leaves))
+        if (has_arrays := self.has_arrays.get(types)) is None:
+            has_arrays = self.has_arrays[types] = _has_arrays(arguments)
+        if self._stay(leaves, has_arrays):
+            return None
+        arrays = list(map(np.asarray, leaves))
+        kind = method, structure, *[(array.shape, array.dtype) for array in arrays]
+        if (record := self.recorders.get(kind)) is None:
+            record = self.recorders[kind] = self._recorder(method, arguments, arrays)
+        return record(arrays)
+
+    def blocks(self, steps: PyTree, where: Any, priority: Any) -> list[tuple[Any, ...]]:
+        """The arguments of an `extend`, in blocks of a bounded number of lengths."""
+        arguments = self.own(steps), where, priority
+        leaves = jax.tree.leaves(arguments)
+        time = next((len(x) for x in leaves if np.ndim(x)), 1)
+        if _has_arrays(arguments) and self._stay(leaves, True):
+            if len(self.lengths) < _EXACT_LENGTHS:
+                self.lengths.add(time)
+            if time in self.lengths or not all(map(_is_readable, leaves)):
+                return [arguments]
+        arguments = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), arguments)
+        self._check_block(*_shapes(arguments))
+        if where is None:
+            arguments = arguments[0], np.ones((time, *self.parts.axes.values()), bool), arguments[2]
+        return chunks(arguments)
+
+    def own(self, steps: PyTree) -> PyTree:
+        return self.spec.from_host(checks.numeric(steps))
+
+    def can_read(self, tree: PyTree) -> bool:
+        return all(map(_is_readable, jax.tree.leaves(tree)))
+
+    def _stay(self, leaves: list[Any], has_arrays: bool) -> bool:
+        if isinstance(self.buffer, Sharded):
+            return True
+        return has_arrays and not (self.on_host and all(map(_is_readable, leaves)))
+
+    def _recorder(self, method: str, arguments: tuple[Any, ...], arrays: list[Any]) -> Any:
+        canonical = jax.dtypes.canonicalize_dtype
+        if method == "update_priorities":
+            index, priority, where = jax.tree.structure(arguments).unflatten(arrays)
+            jax.eval_shape(self.buffer.update_priorities, self.shapes, index, priority, where)
+            dtypes = [x.dtype for x in jax.tree.leaves(index)] + [canonical(float)]
+            dtypes += [np.dtype(bool)] * (where is not None)
+            names, filler = [""] * len(arrays), None
+        else:
+            step, priority, where = arguments
+            checks.numeric(step)
+            jax.eval_shape(
+                lambda x: self.buffer.add(x, step, where, priority=priority), self.shapes
+            )
+            dtypes = [x.dtype for x in self.spec.leaves]
+            dtypes += [canonical(float)] * (priority is not None) + [np.dtype(bool)]
+            names = [*named_leaves(step), "priority", "where"]
+            # Every record has a `where`, so that rows of zeros can pad a group.
+            filler = np.ones(tuple(self.parts.axes.values()), bool) if where is None else None
+            arguments = step, priority, True
+        shapes = [x.shape for x in (*arrays, filler) if x is not None]
+        form = form_of(
+            method, jax.tree.structure(arguments), tuple(zip(shapes, dtypes, strict=True))
+        )
+        return recorder(form, names, arrays, filler)
+
+    @functools.cached_property
+    def _check_block(self) -> Any:
+        @functools.lru_cache(64)
+        def check(structure: Any, leaves: tuple[Any, ...]) -> None:
+            def added(*arguments: Any) -> None:
+                checks.added(self.spec, *arguments, self.parts.axes, True)  # type: ignore[call-arg]
+
+            jax.eval_shape(added, *structure.unflatten(leaves))
+
+        return check
+
+
+def _has_arrays(arguments: PyTree) -> bool:
+    checks.untraced(arguments)
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
+
+
+def _is_readable(leaf: Any) -> bool:
+    """Whether NumPy can take it."""
+    if not isinstance(leaf, jax.Array):
+        return True
+    return leaf.is_fully_addressable and (
+        isinstance(leaf.dtype, np.dtype) or not is_key(leaf.dtype)
+    )
+
+
+def _shapes(tree: PyTree) -> tuple[Any, tuple[Any, ...]]:
+    leaves, structure = jax.tree.flatten(tree)
+    canonical = jax.dtypes.canonicalize_dtype
+    return structure, tuple(jax.ShapeDtypeStruct(x.shape, canonical(x.dtype)) for x in leaves)

@@ -1,0 +1,161 @@
+"""The one place where a state is donated and replaced."""
+
+import contextlib
+import functools
+import struct
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreplay._core.buffer import Buffer
+from jaxreplay._core.state import State
+from jaxreplay._core.types import Array, Batch, PyTree
+from jaxreplay._host.signals import SignalsHeld
+from jaxreplay._host.staging import Record, groups
+from jaxreplay._ops.platform import small_program_options
+from jaxreplay._wrappers.sharded import Sharded
+
+# A call that donates the state and then runs out of memory takes the state with it. So only a
+# batch of at most this many bytes is drawn in the same call as the writes before it.
+_SMALL_BATCH = 2**22
+_ONE_THREAD = (
+    2**18
+)  # bytes; on CPU, handing less than this to more threads costs more than it saves
+
+_OWNERS: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+
+
+class Owner:
+    """Holds a state, and the writes that wait for it. The caller keeps other threads out.
+
+    Whatever is raised at whatever moment, the two together hold each write once.
+    """
+
+    def __init__(self, buffer: Buffer | Sharded, state: State, previous: "Owner | None") -> None:
+        others = [other for other in list(_OWNERS) if other is not previous]
+        if any(other.state.ring.head is state.ring.head for other in others):
+            state = jax.tree.map(jnp.copy, state)  # or the other's next write would delete it
+        self.buffer, self.state = buffer, state
+        self.platform = next(iter(state.ring.head.devices())).platform
+        self.waiting: list[Record] = []
+        self.programs: dict[Any, Any] = {}
+        self.batch_bytes: dict[Any, int] = {}
+        if previous and previous.buffer is buffer:
+            self.programs = previous.programs
+        _OWNERS.add(self)
+
+    def stage(self, record: Record) -> None:
+        """What waits is at most an update and one group of adds, which is one call's work."""
+        waiting, form = self.waiting, record.form
+        if waiting and not (
+            form.method == "add"
+            and (len(waiting) < form.most or waiting[-form.most].form is not form)
+            and (waiting[-1].form is form or waiting[-1].form.method != "add")
+        ):
+            self.read(lambda _: None)
+        waiting.append(record)
+
+    def read(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with SignalsHeld():
+            self._flush()
+            with _expected():
+                return function(self.state, *arguments, **options)
+
+    def write(self, method: str, calls: list[tuple[Any, ...]], *static: Any) -> None:
+        """Run one of the buffer's methods in place, once for each of the `calls`."""
+        if self.platform == "cpu":  # a failed computation raises here, and spoils no state
+            jax.block_until_ready(calls)
+        if (program := self.programs.get((method, static))) is None:
+            function = functools.partial(_call, self.buffer, method, static)
+            program = self.programs[method, static] = jax.jit(function, donate_argnums=0)
+        with SignalsHeld():
+            self._flush()
+            for arguments in calls:
+                with _expected():
+                    self.state = program(self.state, *arguments)
+
+    def sample(self, key: int, shape: tuple[int, ...], beta: Any, options: dict[str, Any]) -> Batch:
+        draw = shape, beta is not None, jax.tree.structure(options) if options else None
+        is_new = draw not in self.batch_bytes
+        size = self._measure(shape, options) if is_new else self.batch_bytes[draw]
+        words = struct.pack("=IIf", key & 0xFFFFFFFF, key >> 32, 0 if beta is None else beta)
+        with SignalsHeld():
+            if size > _SMALL_BATCH:
+                self._flush()
+            batch: Batch = self._run((*draw, size <= _ONE_THREAD), words, options)
+        if is_new:  # so that running out of memory raises here
+            jax.block_until_ready(batch)
+            self.batch_bytes[draw] = size
+        return batch
+
+    def _flush(self) -> None:
+        if self.waiting:
+            self._run(None, b"", {})
+
+    def _run(self, draw: Any, words: bytes, options: dict[str, Any]) -> Any:
+        """One call: all that waits, and then a draw, if any."""
+        writes = groups(self.waiting)
+        kinds = tuple([group.kind for group in writes])
+        if (program := self.programs.get((kinds, draw))) is None:
+            program = self.programs[kinds, draw] = jax.jit(
+                functools.partial(_cycle, self.buffer, kinds, draw),
+                donate_argnums=(0,) if writes else (),
+                compiler_options=small_program_options(self.platform)
+                if not draw or draw[-1]
+                else None,
+            )
+        joined = np.frombuffer(b"".join([*[group.words for group in writes], words]), np.uint32)
+        with _expected():
+            state, batch = program(self.state, joined, [group.large for group in writes], options)
+        if writes:
+            self.state = state
+            self.waiting.clear()
+        return batch
+
+    def _measure(self, shape: tuple[int, ...], options: dict[str, Any]) -> int:
+        def sample(state: State, key: Array, options: dict[str, Any]) -> Batch:
+            return self.buffer.sample(state, key, shape, **options)
+
+        batch = jax.eval_shape(sample, self.state, np.zeros(2, np.uint32), options)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
+
+
+def _expected() -> contextlib.AbstractContextManager[None]:
+    """Steps and priorities are meant to move to the device, also under JAX's transfer guard."""
+    return jax.transfer_guard_host_to_device("allow")
+
+
+def _call(buffer: Any, method: str, static: tuple[Any, ...], state: State, *arguments: Any) -> Any:
+    if method in ("add", "extend"):
+        return getattr(buffer, method)(state, *arguments[:2], priority=arguments[2])
+    result = getattr(buffer, method)(state, *arguments, *static)
+    return result if isinstance(result, State) else result[0]
+
+
+def _cycle(
+    buffer: Buffer | Sharded,
+    kinds: tuple[Any, ...],
+    draw: Any,
+    state: State,
+    words: Array,
+    large: list[list[Array]],
+    options: dict[str, PyTree],
+) -> tuple[State | None, Batch | None]:
+    for (form, rows), arrays in zip(kinds, large, strict=True):
+        mine, words = words[: rows * form.width], words[rows * form.width :]
+        arguments = form.unpack(mine.reshape(rows, form.width), arrays)
+        if form.method == "add":
+            steps, priority, where = arguments
+            state = buffer.extend(state, steps, where, priority=priority)
+        else:
+            state = buffer.update_priorities(state, *jax.tree.map(lambda x: x[0], arguments))
+    batch = None
+    if draw:
+        beta = lax.bitcast_convert_type(words[2], jnp.float32) if draw[1] else None
+        batch = buffer.sample(state, words[:2], draw[0], beta, **options)
+    return state if kinds else None, batch

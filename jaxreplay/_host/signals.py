@@ -1,0 +1,45 @@
+"""Keeps Ctrl-C and other signals from cutting in between a donation and its result."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
+import contextlib
+import signal
+import threading
+from typing import Any
+
+_NUMBERS = sorted(int(number) for number in signal.valid_signals() if number < 32)
+
+
+class SignalsHeld:
+    """Within it, Python's signal handlers wait; they run as it ends.
+
+    Handlers run only in the main thread, so in any other it does nothing.
+    """
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.waiting: dict[int, Any] | None = None
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
+                if callable(handler):
+                    self.handlers[number] = handler
+                    _signal.signal(number, self._receive)
+        self.waiting = {}
+
+    def __exit__(self, *_: object) -> None:
+        waiting, self.waiting = self.waiting, None
+        try:
+            for number, handler in self.handlers.items():
+                _signal.signal(number, handler)
+        finally:
+            if waiting:
+                with contextlib.ExitStack() as calls:  # runs all, also if one raises
+                    for number, frame in reversed(waiting.items()):
+                        calls.callback(self.handlers[number], number, frame)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if self.waiting is None:  # while handlers are being swapped, or if that was cut short
+            self.handlers[number](number, frame)
+        else:
+            self.waiting[number] = frame

@@ -1,0 +1,144 @@
+"""Writes that wait on the host, as bytes, to go to the device together.
+
+A call into JAX costs more than a small write, and each of its arguments adds to that. So the small
+leaves of all waiting writes travel as one array of words.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxreplay._core.spec import narrow
+from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ops.dtypes import from_bits
+
+_SMALL = 2**14  # bytes; a larger leaf travels as an array of its own
+_GROUPS = 1, 4, 32, 256  # rows are padded to one of these, so that few programs are compiled
+_GROUP_BYTES = 2**21
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Form:
+    """How the arguments of one kind of call lie in a record. Equal forms are one object."""
+
+    method: str
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any], ...]  # shapes and dtypes
+
+    @functools.cached_property
+    def parts(self) -> tuple[list[int], list[int], list[int]]:
+        """The numbers of the leaves that go as words, as bytes after those, and on their own."""
+        parts: dict[int, list[int]] = {4: [], 1: [], 0: []}
+        for number, (shape, dtype) in enumerate(self.leaves):
+            fits = dtype.kind in "biuf" and dtype.itemsize in parts and math.prod(shape)
+            parts[dtype.itemsize if fits and self._bytes(number) <= _SMALL else 0].append(number)
+        return parts[4], parts[1], parts[0]
+
+    @functools.cached_property
+    def width(self) -> int:
+        """Words in a record."""
+        return -(-sum(map(self._bytes, self.parts[0] + self.parts[1])) // 4)
+
+    @functools.cached_property
+    def most(self) -> int:
+        """How many records may go as one group."""
+        size = sum(map(self._bytes, range(len(self.leaves))))
+        groups = _GROUPS if self.method == "add" else ()
+        return max((rows for rows in groups if rows * size <= _GROUP_BYTES), default=1)
+
+    def unpack(self, words: Array, large: Sequence[Array]) -> PyTree:
+        """The arguments with leaves `[rows, ...]`, from `words` `[rows, width]`."""
+        wide, narrow, alone = self.parts
+        leaves = dict(zip(alone, large, strict=True))
+        for numbers in wide, narrow:
+            if numbers is narrow:
+                words = lax.bitcast_convert_type(words, np.uint8).reshape(len(words), -1)
+            for number in numbers:
+                shape, dtype = self.leaves[number]
+                mine, words = words[:, : math.prod(shape)], words[:, math.prod(shape) :]
+                leaves[number] = from_bits(mine, dtype).reshape(len(mine), *shape)
+        return self.structure.unflatten(leaves[number] for number in range(len(leaves)))
+
+    def _bytes(self, number: int) -> int:
+        shape, dtype = self.leaves[number]
+        return math.prod(shape) * dtype.itemsize
+
+
+form_of = functools.cache(Form)
+
+
+class Record(NamedTuple):
+    form: Form
+    words: bytes
+    large: list[Any]
+
+
+def recorder(
+    form: Form, names: Sequence[str], given: Sequence[Any], filler: Any = None
+) -> Callable[[list[Any]], Record]:
+    """Returns a function that copies arrays like `given` into a record. `filler` follows them."""
+    given = [*given] if filler is None else [*given, filler]
+    wide, narrow_ones, alone = form.parts
+    small = wide + narrow_ones
+    casts = [
+        (number, names[number], dtype)
+        for number, (array, (_, dtype)) in enumerate(zip(given, form.leaves, strict=True))
+        if array.dtype != dtype or number in alone
+    ]
+
+    def record(arrays: list[Any]) -> Record:
+        arrays = [*arrays, filler]
+        for number, name, dtype in casts:
+            arrays[number] = narrow(name, arrays[number], dtype)
+        words = b"".join([arrays[number].tobytes() for number in small])
+        return Record(form, words.ljust(4 * form.width, b"\0"), [arrays[n] for n in alone])
+
+    return record
+
+
+class Group(NamedTuple):
+    """Records of one form, padded with zeros."""
+
+    kind: tuple[Form, int]  # the form, and the rows after padding
+    words: bytes
+    large: list[Any]
+
+
+def groups(records: list[Record]) -> list[Group]:
+    runs = itertools.groupby(records, operator.attrgetter("form"))
+    return [_group(form, list(run)) for form, run in runs]
+
+
+def _group(form: Form, records: list[Record]) -> Group:
+    if len(records) == 1:
+        return Group((form, 1), records[0].words, [x[None] for x in records[0].large])
+    rows = next(rows for rows in _GROUPS if rows >= len(records))
+    words = b"".join([record.words for record in records]).ljust(4 * form.width * rows, b"\0")
+    large = [padded(np.stack(x), rows) for x in zip(*(r.large for r in records), strict=True)]
+    return Group((form, rows), words, large)
+
+
+def padded(array: Any, rows: int) -> Any:
+    if len(array) == rows:
+        return array
+    return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+
+
+def chunks(arguments: PyTree) -> list[PyTree]:
+    """Cut NumPy leaves `[time, ...]` into pieces of few lengths. The last is padded with zeros."""
+    leaves = jax.tree.leaves(arguments)
+    time, pieces = len(leaves[0]), []
+    row_bytes = sum(leaf.nbytes for leaf in leaves) / max(time, 1)
+    most = 4 ** int(math.log(max(4 * _GROUP_BYTES / max(row_bytes, 1), 1), 4))
+    for start in range(0, time, most):
+        rows = 4 ** (((min(time - start, most) - 1).bit_length() + 1) // 2)
+        pieces.append(jax.tree.map(lambda x, a=start, n=rows: padded(x[a : a + n], n), arguments))
+    return pieces

@@ -1,0 +1,40 @@
+"""What differs between the releases of JAX that are supported."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core
+from jax.sharding import PartitionSpec as P
+
+_VERSION = jax.__version_info__[:3]
+_FULL = 0, 10, 2  # from here on, Sharded and checkpoints work too
+
+
+def require_recent(feature: str) -> None:
+    if _VERSION < _FULL:
+        needed = ".".join(map(str, _FULL))
+        raise ImportError(
+            f"{feature} needs JAX {needed} or later, but {jax.__version__} is installed. Run: "
+            f'pip install "jax>={needed}". The rest of jaxreplay works with this JAX.'
+        )
+
+
+def current_trace() -> Any:
+    """Compares equal within one level of tracing, and unequal inside a loop's body."""
+    if hasattr(jax.extend.core, "get_opaque_trace_state"):
+        return jax.extend.core.get_opaque_trace_state()
+    return jax.core.get_opaque_trace_state("flax")  # type: ignore[attr-defined,unused-ignore]
+
+
+def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, leaving it to XLA to shard what is inside. Results are replicated."""
+    if _VERSION >= _FULL:
+        for leaf in jax.tree.leaves(arguments):
+            if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
+                with jax.sharding.use_abstract_mesh(mesh):
+                    automatic = jax.sharding.auto_axes(
+                        function, axes=mesh.explicit_axes, out_sharding=P()
+                    )
+                    return automatic(*arguments)
+    return function(*arguments)

@@ -1,0 +1,75 @@
+"""Any dtype as one that XLA moves in place and unchanged, and back."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _unsigned(dtype: Any) -> str:
+    info = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype)
+    return f"uint{info.bits}"
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _recast(array: Array, dtype: Any) -> Array:
+    """The same bits as another 16-bit float. Unlike a plain bitcast, it lets gradients pass."""
+    return lax.bitcast_convert_type(array, dtype)
+
+
+_recast.defjvp(lambda dtype, arrays, dots: (_recast(arrays[0], dtype), dots[0].astype(dtype)))
+
+
+def to_plain(leaf: Array) -> Array:
+    """In a dtype that NumPy has. On CPU, XLA widens a whole array of any other to write a row."""
+    if is_key(leaf.dtype):
+        return jax.random.key_data(leaf)
+    if leaf.dtype.kind in "biuc" or leaf.dtype in (jnp.float16, jnp.float32, jnp.float64):
+        return leaf
+    if leaf.dtype == jnp.bfloat16:
+        return _recast(leaf, jnp.float16)
+    return lax.bitcast_convert_type(leaf, _unsigned(leaf.dtype)).astype(jnp.uint8)
+
+
+def from_plain(leaf: Array, dtype: Any) -> Array:
+    if leaf.dtype == dtype:
+        return leaf
+    if is_key(dtype):
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), dtype)))
+    if dtype == jnp.bfloat16:
+        return _recast(leaf, dtype)
+    return lax.bitcast_convert_type(leaf.astype(_unsigned(dtype)), dtype)
+
+
+def bits(array: Array, most: int = 32) -> Array:
+    """A plain array's bits as unsigned integers of up to `most` bits, on more axes if need be."""
+    if array.dtype == bool:
+        return array.astype(jnp.uint8)
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag], -1)
+    return lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, most)}")
+
+
+def from_bits(words: Array, dtype: Any) -> Array:
+    if dtype == jnp.bool_:
+        return words != 0
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        parts = lax.bitcast_convert_type(words, jnp.finfo(dtype).dtype)
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return lax.bitcast_convert_type(words, dtype)
+
+
+@jax.custom_jvp
+def join(parts: list[Array]) -> Array:
+    """Concatenate along the last axis, as integers: a TPU does it by taking maxima."""
+    words = [lax.bitcast_convert_type(x, _unsigned(x.dtype)) for x in parts]
+    return lax.bitcast_convert_type(jnp.concatenate(words, -1), parts[0].dtype)
+
+
+join.defjvp(lambda parts, dots: (join(*parts), jnp.concatenate(*dots, -1)))

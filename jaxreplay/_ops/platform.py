@@ -1,0 +1,29 @@
+"""Code that differs between platforms. Shapes never do, so a state can move between them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jax import lax
+
+T = TypeVar("T")
+
+FORCED: str | None = None  # "gpu" or "tpu": lets the tests run that platform's code on a CPU
+
+
+def choose(
+    *arguments: Any,
+    default: Callable[..., T],
+    gpu: Callable[..., T] | None = None,
+    tpu: Callable[..., T] | None = None,
+) -> T:
+    """Call the function for the platform that the program is compiled for."""
+    if FORCED:
+        return ({"gpu": gpu, "tpu": tpu}[FORCED] or default)(*arguments)
+    special = {"cuda": gpu, "rocm": gpu, "tpu": tpu}
+    given = {name: function for name, function in special.items() if function}
+    return lax.platform_dependent(*arguments, default=default, **given)
+
+
+def small_program_options(platform: str) -> dict[str, Any] | None:
+    """On CPU, XLA hands every read of a large array to several threads, however little it reads."""
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if platform == "cpu" else None
