@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint docs bench accelerators
+.PHONY: demo test test-slow test-paths lint docs bench accelerators
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/dqn.py
@@ -13,6 +13,12 @@ test: $(VENV)/.has-dev
 
 test-slow: $(VENV)/.has-dev
 	$(PYTEST) -m slow
+
+test-paths: $(VENV)/.has-dev
+	for path in gpu tpu; do \
+	    $(PYTEST) -m "not slow" --path $$path tests/test_contract.py tests/test_tables.py \
+	        tests/test_segment_tree.py || exit; \
+	done
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -4,12 +4,16 @@ theme: readthedocs
 nav:
   - Getting started: index.md
   - Choosing the parts: recipes.md
+  - Positions, starts, queues and mixtures: drawing.md
+  - Recent agents: agents.md
   - Episode boundaries: episodes.md
   - Gymnasium and Minari: host.md
+  - Actors and host memory: actors.md
   - Seeds and sweeps: vmap.md
   - Checkpoints: checkpoints.md
   - Many devices: sharding.md
   - Performance: performance.md
+  - GPUs and TPUs: accelerators.md
   - Examples and results: examples.md
   - Moving from other libraries: migrating.md
   - Limits: limits.md
@@ -24,5 +28,6 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
+            inherited_members: true
             members_order: source
             merge_init_into_class: true

@@ -1,65 +1,81 @@
 """Time jaxreplay and its peers side by side, on whatever device JAX finds."""
 
 import argparse
+import importlib
 import importlib.metadata
 import platform
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from ours import HINDSIGHT, floor, jaxreplay, stateful
-from peer_cpprb import cpprb, cpprb_frames, cpprb_hindsight
-from peer_flashbax import flashbax
-from peer_numpy import numpy_goal_ranking
-from peer_sb3 import stable_baselines3
-from workload import ALPHA, BETA, EPISODE, GAMMA, Workload
+from ours import HINDSIGHT, jaxreplay, stateful
+from peer_jax import bare_gather, cumsum
+from peer_numpy import numpy_goal_ranking, numpy_ring
+from workload import ALPHA, BETA, EPISODE, GAMMA, Run, Workload
 
 import jaxreplay as jxr
 
+
+def peer(module: str, function: str, **options: Any) -> Callable[[Workload], Run]:
+    """Imported on use, as a machine may lack the library."""
+    return lambda work: getattr(importlib.import_module(module), function)(work, **options)
+
+
+flashbax, cpprb = partial(peer, "peer_flashbax", "flashbax"), partial(peer, "peer_cpprb", "cpprb")
 PRIORITIZED = jxr.Prioritized(ALPHA, BETA)
 prioritized = partial(jaxreplay, sampler=PRIORITIZED)
-TREES = {"jaxreplay": prioritized, "flashbax": flashbax, "cpprb": cpprb}
+TREES = {"jaxreplay": prioritized, "flashbax": flashbax(), "cpprb": cpprb()}
+UNIFORM = {
+    "jaxreplay": jaxreplay,
+    "flashbax": flashbax(prioritized=False),
+    "cpprb": cpprb(prioritized=False),
+    "bare gather": bare_gather,
+}
+FROM_PYTHON = {"jaxreplay": partial(stateful, sampler=PRIORITIZED), "cpprb": cpprb()}
+FRAMES = partial(Workload, 2**17, batch=32, cycles=208, episode=208, kind="pixels")
+COMPACT = jxr.Compact(4, axis=-1)
+# These need scratch memory in proportion to the capacity. Any other JAX contender must not.
+COPYING = "flashbax, copying its tree", "cumsum over all priorities"
 
 ROWS = {
-    "Prioritized cycle": (Workload(), TREES),
-    "Uniform cycle": (
+    "Prioritized cycle": (
         Workload(),
-        {
-            "jaxreplay": jaxreplay,
-            "flashbax": partial(flashbax, prioritized=False),
-            "cpprb": partial(cpprb, prioritized=False),
-            "floor": floor,
-        },
+        TREES | dict(zip(COPYING, (flashbax(ordered=False), cumsum), strict=True)),
     ),
-    "Prioritized, 8 seeds": (
-        Workload(2**17, seeds=8, cycles=50),
-        {"jaxreplay": prioritized, "flashbax": flashbax},
-    ),
+    "Uniform cycle": (Workload(), UNIFORM),
+    "Prioritized, 8 seeds": (Workload(2**17, seeds=8, cycles=50), TREES),
     "Prioritized, 1 env, batch 32": (Workload(envs=1, batch=32), TREES),
     "Prioritized, 1,024 envs, batch 4,096": (Workload(envs=1024, batch=4096, cycles=50), TREES),
+    "Uniform, 1,024 envs, batch 32,768": (Workload(envs=1024, batch=32768, cycles=10), UNIFORM),
+    "Uniform, 4,096 envs, 8 batches of 8,192": (
+        Workload(envs=4096, batch=8192, draws=8, cycles=5),
+        UNIFORM,
+    ),
     "Prioritized 3-step": (
         Workload(),
         {
             "jaxreplay": partial(prioritized, view=jxr.NStep(3, GAMMA)),
-            "flashbax": partial(flashbax, n_step=3),
+            "flashbax": flashbax(n_step=3),
         },
     ),
     "Prioritized sequences of 80, batch 32": (
         Workload(batch=32, episode=200),
         {
             "jaxreplay": partial(prioritized, view=jxr.Sequence(80)),
-            "flashbax": partial(flashbax, sequence=80),
+            "flashbax": flashbax(sequence=80),
         },
     ),
     "Hindsight sample": (
         Workload(kind="goals"),
         {
             "jaxreplay": partial(jaxreplay, add=False, hindsight=HINDSIGHT),
-            "Stable-Baselines3": stable_baselines3,
-            "cpprb": cpprb_hindsight,
+            "cpprb": peer("peer_cpprb", "cpprb_hindsight"),
+            "Stable-Baselines3": peer("peer_sb3", "stable_baselines3"),
         },
     ),
     "Goal ranking, sample and update": (
@@ -69,30 +85,63 @@ ROWS = {
                 jaxreplay, add=False, hindsight=HINDSIGHT, sampler=jxr.GoalRanking(EPISODE)
             ),
             "NumPy": numpy_goal_ranking,
-            "our prioritized cycle": lambda _: prioritized(Workload()),
         },
     ),
     "Atari frames, compact, batch 32": (
-        Workload(batch=32, cycles=208, episode=208, kind="pixels"),
-        {"jaxreplay": partial(jaxreplay, storage=jxr.Compact(4, axis=-1)), "cpprb": cpprb_frames},
+        FRAMES(),
+        {
+            "jaxreplay": partial(jaxreplay, storage=COMPACT),
+            "cpprb": peer("peer_cpprb", "cpprb_frames"),
+        },
     ),
-    "Prioritized cycle from Python": (
-        Workload(),
-        {"jaxreplay": partial(stateful, sampler=PRIORITIZED), "cpprb": cpprb},
+    "From Python: prioritized cycle": (Workload(), FROM_PYTHON),
+    "From Python: 1 small env, 4 adds, batch 32": (
+        Workload(envs=1, batch=32, kind="small", adds=4),
+        FROM_PYTHON,
+    ),
+    "From Python: an add alone, 1 small env": (
+        Workload(envs=1, kind="small", cycles=5000),
+        {"jaxreplay": partial(stateful, sample=False), "NumPy ring": numpy_ring},
+    ),
+    "From Python: Atari frames, 8 envs, batch 32": (
+        FRAMES(envs=8),
+        {
+            "jaxreplay": partial(stateful, storage=COMPACT),
+            "cpprb": peer("peer_cpprb", "cpprb_frames"),
+        },
     ),
 }
 
 
-def measure(work, contenders, repeats):
+def build(work: Workload, contenders: dict[str, Any], notes: set[str]) -> dict[str, Run]:
+    runs = {}
+    for name, contender in contenders.items():
+        try:
+            runs[name] = contender(work)
+        except ModuleNotFoundError as error:
+            notes.add(f"Skipped {name}: {error.name} is not installed.")
+        if getattr(runs.get(name), "copies", False) and name not in COPYING:
+            raise SystemExit(f"{name} copies its buffer in {work}, so its time would mislead.")
+    return runs
+
+
+def version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"no {package}"
+
+
+def measure(runs, repeats):
     """Microseconds per cycle, `[repeats]` for each contender. They take turns."""
-    runs = {name: build(work) for name, build in contenders.items()}
     times = [[run() for run in runs.values()] for _ in range(repeats + 2)]
     return dict(zip(runs, 1e6 * np.array(times)[2:].T, strict=True))
 
 
 def summary(times):
     low, median, high = np.percentile(times, [25, 50, 75])
-    return f"{median:,.0f} ({low:,.0f}-{high:,.0f})"
+    digits = int(median < 10)
+    return f"{median:,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
 
 
 def plot(results, path):
@@ -100,7 +149,7 @@ def plot(results, path):
         f"{row}: {name}": np.median(times) / np.median(contenders["jaxreplay"])
         for row, contenders in results.items()
         for name, times in contenders.items()
-        if name not in ("jaxreplay", "floor", "our prioritized cycle")
+        if name not in ("jaxreplay", "bare gather", *COPYING)
     }
     figure, axes = plt.subplots(figsize=(9, 1 + 0.32 * len(ratios)), layout="constrained")
     bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1)
@@ -121,19 +170,22 @@ def main():
 
     packages = "jax", "flashbax", "cpprb", "stable-baselines3"
     print(jax.devices()[0].device_kind, platform.machine(), end=", ")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    print(", ".join(map(version, packages)))
     print("\nMicroseconds per cycle: median (quartiles).\n")
     print("| Work | jaxreplay | Against | Its time | Ratio |\n| --- | --: | --- | --: | --: |")
-    results = {}
+    results, notes = {}, set[str]()
     for row, (work, contenders) in ROWS.items():
         if re.search(args.only, row):
-            results[row] = times = measure(work, contenders, args.repeats)
+            results[row] = times = measure(build(work, contenders, notes), args.repeats)
             ours = times["jaxreplay"]
             lead = f"{row} | {summary(ours)}"
             for name in list(times)[1:]:
                 ratio = np.median(times[name]) / np.median(ours)
                 print(f"| {lead} | {name} | {summary(times[name])} | {ratio:.2f} |", flush=True)
                 lead = "|"
+            if len(times) == 1:
+                print(f"| {lead} | | | |", flush=True)
+    print("", *sorted(notes), sep="\n")
     plot(results, args.plot)
 
 

@@ -1,4 +1,4 @@
-"""Peak memory of a million Atari steps, and of saving and loading a 4 GB buffer."""
+"""Peak memory of a million Atari steps, of a million calls, and of saving and loading 4 GB."""
 
 import argparse
 import resource
@@ -18,15 +18,17 @@ WIDE = jxr.Buffer(1e6, ENVS, sampler=jxr.Prioritized())
 WIDE_STEP = jxr.Transition(np.zeros(500), 0, 0.0, np.zeros(500), False, False)
 
 
+def peak() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def report(what, state, start):
     jax.block_until_ready(state)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
     print(
         f"{what}: {time.perf_counter() - start:.1f} s, state {size / 1e9:.2f} GB, "
-        f"process peak {peak / 1e9:.2f} GB ({peak / size:.2f}x)"
+        f"process peak {peak() / 1e9:.2f} GB ({peak() / size:.2f}x)"
     )
 
 
@@ -56,6 +58,20 @@ def atari(_):
     report(f"Atari, holding {int(buffer.size(state)):,} steps", state, start)
 
 
+def calls(_: str) -> None:
+    """A million calls from Python, with the process's peak after each quarter."""
+    step = jxr.Transition(np.zeros(4), 0, 0.0, np.ones(4), False, False)
+    replay, peaks = jxr.Stateful(jxr.Buffer(1000, sampler=jxr.Prioritized()), step), []
+    for _ in range(4):
+        for _ in range(250_000 // 6):
+            for _ in range(4):
+                replay.add(step)
+            batch = replay.sample(32)
+            replay.update_priorities(batch.index, batch.weight)
+        peaks.append(f"{peak() / 1e6:.0f}")
+    print(f"Stateful, process peak after each 250,000 calls: {', '.join(peaks)} MB")
+
+
 def save(path):
     rng, state = np.random.default_rng(0), WIDE.init(WIDE_STEP)
     extend, zeros = jax.jit(WIDE.extend, donate_argnums=0), np.zeros((500, ENVS), int)
@@ -73,7 +89,7 @@ def load(path):
 
 
 def main():
-    parts = {part.__name__: part for part in (atari, save, load)}
+    parts = {part.__name__: part for part in (atari, calls, save, load)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "part", nargs="?", choices=parts, help="by default, each in its own process"

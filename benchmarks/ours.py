@@ -1,9 +1,10 @@
-"""jaxreplay, and the floor that no replay buffer can beat by much."""
+"""jaxreplay, in a compiled loop and from Python."""
+
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from workload import THRESHOLD, compiled, interpreted, rows
+from workload import THRESHOLD, Run, Workload, compiled, interpreted
 
 import jaxreplay as jxr
 
@@ -22,11 +23,13 @@ def cycle_of(work, buffer, add=True):
     def cycle(state, step, key):
         if add:
             state = buffer.add(state, step)
-        batch = buffer.sample(state, key, work.batch)
+        batch = buffer.sample(
+            state, key, (work.draws, work.batch) if work.draws > 1 else work.batch
+        )
         errors = batch.data.reward
-        if errors.ndim > 1:
+        if errors.ndim > batch.weight.ndim:
             errors = jxr.sequence_priority(errors, batch.mask)
-        return buffer.update_priorities(state, batch.index, errors), batch
+        return buffer.update_priorities(state, batch.index, errors * batch.weight), batch
 
     return cycle
 
@@ -36,26 +39,18 @@ def jaxreplay(work, add=True, **parts):
     return compiled(work, full(work, buffer), cycle_of(work, buffer, add))
 
 
-def stateful(work, **parts):
+def stateful(work: Workload, sample: bool = True, **parts: Any) -> Run:
     replay = jxr.Stateful(jxr.Buffer(work.capacity, work.envs, **parts), work.example())
     for block in work.filling():
         replay.extend(block)
 
-    def cycle(step):
-        replay.add(step)
-        batch = replay.sample(work.batch)
-        replay.update_priorities(batch.index, np.asarray(batch.data.reward))
+    def cycle(steps: list[jxr.Transition]) -> None:
+        for step in steps:
+            replay.add(step)
+        if sample:
+            batch = replay.sample(work.batch)
+            errors = np.asarray(batch.data.reward)  # waits for the whole batch
+            if "sampler" in parts:
+                replay.update_priorities(batch.index, errors)
 
-    return interpreted(cycle, rows(work.steps()), lambda: jax.block_until_ready(replay.state))
-
-
-def floor(work):
-    """Random indices and a bare gather; nothing is added."""
-    block = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), work.steps())
-    columns = jax.tree.map(lambda x: jnp.resize(x, (work.capacity, *x.shape[1:])), block)
-
-    def cycle(columns, step, key):
-        index = jax.random.randint(key, (work.batch,), 0, work.capacity)
-        return columns, jax.tree.map(lambda x: x[index], columns)
-
-    return compiled(work, columns, cycle)
+    return interpreted(cycle, work.turns(), lambda: jax.block_until_ready(replay.state))

@@ -16,22 +16,29 @@ def _layout(example):
 
 def cpprb(work, prioritized=True):
     layout = _layout(_fields(work.example()))
-    if prioritized:
-        buffer = library.PrioritizedReplayBuffer(work.capacity, layout, alpha=ALPHA)
-    else:
-        buffer = library.ReplayBuffer(work.capacity, layout)
-    for block in work.filling():
-        buffer.add(**_fields(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), block)))
 
-    def cycle(step):
-        buffer.add(**step)
+    def full():
         if prioritized:
-            batch = buffer.sample(work.batch, beta=BETA)
-            buffer.update_priorities(batch["indexes"], np.abs(batch["reward"]))
+            buffer = library.PrioritizedReplayBuffer(work.capacity, layout, alpha=ALPHA)
         else:
-            buffer.sample(work.batch)
+            buffer = library.ReplayBuffer(work.capacity, layout)
+        for block in work.filling():
+            buffer.add(**_fields(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), block)))
+        return buffer
 
-    return interpreted(cycle, [_fields(step) for step in rows(work.steps())])
+    buffers = [full() for _ in range(work.seeds or 1)]
+
+    def cycle(steps):
+        for buffer in buffers:
+            for step in steps:
+                buffer.add(**step)
+            if prioritized:
+                batch = buffer.sample(work.batch, beta=BETA)
+                buffer.update_priorities(batch["indexes"], np.abs(batch["reward"]))
+            else:
+                buffer.sample(work.draws * work.batch)
+
+    return interpreted(cycle, [list(map(_fields, steps)) for steps in work.turns()])
 
 
 def cpprb_frames(work):

@@ -10,20 +10,21 @@ from workload import ALPHA, BETA, GAMMA, compiled, fastest
 import jaxreplay as jxr
 
 
-def flashbax(work, prioritized=True, n_step=None, sequence=None):
+def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True):
+    """Unless new priorities are `ordered` after the draw by using its weights, XLA copies the tree."""
     length = n_step or sequence or 1
     glue = _n_step if n_step else _sequence if sequence else _first
     layouts = [(length, True, glue)]
     if length == 1:  # its flat buffer: two consecutive steps in place of a stored next_obs
         layouts.append((2, False, _pair))
     paths = [{"device": "cpu"}, {"device": "gpu"}] if prioritized else [{}]
-    return fastest(_variant(work, path, *layout) for layout in layouts for path in paths)
+    return fastest(_variant(work, path, ordered, *layout) for layout in layouts for path in paths)
 
 
-def _variant(work, path, length, store_next, glue):
+def _variant(work, path, ordered, length, store_next, glue):
     settings = {
         "add_batch_size": work.envs,
-        "sample_batch_size": work.batch,
+        "sample_batch_size": work.draws * work.batch,
         "sample_sequence_length": length,
         "period": 1,
         "min_length_time_axis": length,
@@ -53,8 +54,10 @@ def _variant(work, path, length, store_next, glue):
         if not path:
             return state, data
         weight = sample.probabilities**-BETA
-        state = buffer.set_priorities(state, sample.indices, jnp.abs(errors) + 1e-6, **path)
-        return state, (data, sample.indices, sample.probabilities, weight / weight.max())
+        weight /= weight.max()
+        errors = jnp.abs(errors * weight if ordered else errors)
+        state = buffer.set_priorities(state, sample.indices, errors + 1e-6, **path)
+        return state, (data, sample.indices, sample.probabilities, weight)
 
     return compiled(work, state, cycle)
 

@@ -1,11 +1,34 @@
-"""Goal ranking in vectorised NumPy, for episodes of one fixed length."""
+"""What people write in plain NumPy."""
+
+from typing import Any
 
 import jax
 import numpy as np
-from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, Run, Workload, interpreted
+
+
+def numpy_ring(work: Workload) -> Run:
+    """Only the adds, as one assignment per field."""
+    columns = [np.ones((work.length, work.envs, *x.shape), x.dtype) for x in work.example()[:6]]
+    obs, action, reward, next_obs, terminated, truncated = columns
+    head = 0
+
+    def add(step: Any) -> None:
+        nonlocal head
+        obs[head], action[head], reward[head] = step.obs, step.action, step.reward
+        next_obs[head], terminated[head] = step.next_obs, step.terminated
+        truncated[head] = step.truncated
+        head = (head + 1) % len(obs)
+
+    def cycle(steps: list[Any]) -> None:
+        for step in steps:
+            add(step)
+
+    return interpreted(cycle, work.turns())
 
 
 def numpy_goal_ranking(work):
+    """Vectorised, for episodes of one fixed length."""
     rng = np.random.default_rng(0)
     episodes = work.capacity // EPISODE
     data = jax.tree.map(

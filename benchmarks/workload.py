@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
 EPISODE = 50
 THRESHOLD = 0.05  # of the sparse reward
 
+Run = Callable[[], float]  # seconds per cycle
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -23,7 +26,9 @@ class Workload:
     seeds: int | None = None
     cycles: int = 200  # per timed run; a multiple of the episode, so that runs can repeat
     episode: int = EPISODE
-    kind: str = "floats"  # or "goals", or "pixels"
+    kind: str = "floats"  # or "small", "goals" or "pixels"
+    adds: int = 1  # per cycle, from Python
+    draws: int = 1  # batches per cycle
 
     @property
     def length(self):
@@ -46,20 +51,26 @@ class Workload:
             sizes = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
             seen = {name: floats(size, time=count + 1) for name, size in sizes.items()}
         else:
-            seen = floats(17, time=count + 1)
+            seen = floats(4 if self.kind == "small" else 17, time=count + 1)
         obs, next_obs = jax.tree.map(lambda x: x[:-1], seen), jax.tree.map(lambda x: x[1:], seen)
-        if self.kind == "floats":  # an episode's final observation does not start the next
+        if self.kind in (
+            "floats",
+            "small",
+        ):  # an episode's final observation does not start the next
             next_obs = np.where(truncated[..., None], -next_obs, next_obs)
-        return jxr.Transition(obs, floats(6), floats(), next_obs, truncated & False, truncated)
+        action = (floats() > 0).astype(np.int32) if self.kind == "small" else floats(6)
+        return jxr.Transition(obs, action, floats(), next_obs, truncated & False, truncated)
 
     def filling(self):
         """Blocks of steps that fill a buffer."""
-        block = self.steps(self.cycles if self.kind == "pixels" else 16 * EPISODE)
-        count = len(block.reward)
-        if count > self.length:
-            count = self.length // 2
-            block = jax.tree.map(lambda x: x[:count], block)
-        return itertools.repeat(block, self.length // count + 1)
+        count = self.cycles if self.kind == "pixels" else 16 * EPISODE * max(16 // self.envs, 1)
+        count = min(count, self.length // 2)
+        return itertools.repeat(self.steps(count), self.length // count + 1)
+
+    def turns(self) -> list[list[jxr.Transition]]:
+        """For each cycle of a Python loop, the steps that it adds."""
+        steps = rows(self.steps(self.cycles * self.adds))
+        return [steps[start : start + self.adds] for start in range(0, len(steps), self.adds)]
 
     def example(self):
         return jax.tree.map(lambda x: x[0, 0], self.steps(1))
@@ -87,9 +98,13 @@ def compiled(work, state, cycle):
         state = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), state)
         scan = jax.vmap(scan)
         steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
-    scan = jax.jit(scan, donate_argnums=0)
     shape = (work.seeds, work.cycles) if work.seeds else work.cycles
-    runs = itertools.count()
+    runs, keys, start = (
+        itertools.count(),
+        jax.random.split(jax.random.key(0), shape),
+        time.perf_counter(),
+    )
+    scan = jax.jit(scan, donate_argnums=0).lower(state, keys, steps).compile()
 
     def run():
         nonlocal state
@@ -98,6 +113,13 @@ def compiled(work, state, cycle):
         state, _ = jax.block_until_ready(scan(state, keys, steps))
         return (time.perf_counter() - start) / work.cycles
 
+    # Batches and new steps need scratch memory; the smallest part of a buffer has 4 bytes a step.
+    memory, run.compile_time = scan.memory_analysis(), time.perf_counter() - start
+    rows = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    rows += sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
+    run.copies = (
+        memory.temp_size_in_bytes > 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
+    )
     return run
 
 
@@ -121,5 +143,8 @@ def rows(steps):
 
 
 def fastest(runs):
-    """The quickest of several ways to use one library, after a trial of each."""
-    return min(runs, key=lambda run: min(run() for _ in range(4)))
+    """The quickest of several ways to use one library, after a trial of each.
+
+    One that works in place is preferred: that is how the library is meant to run.
+    """
+    return min(runs, key=lambda run: (run.copies, min(run() for _ in range(4))))

@@ -1,11 +1,14 @@
 """DDPG with hindsight on Gymnasium-Robotics' Fetch tasks: the simulator runs on the host."""
 
+from typing import Any, NamedTuple
+
 import common
 import gymnasium as gym
 import gymnasium_robotics
 import jax
 import jax.numpy as jnp
 import numpy as np
+from common import Network
 from ddpg import DDPG
 from ddpg_her import GAMMA, REPLAYS, goal_buffer
 
@@ -13,10 +16,10 @@ import jaxreplay as jxr
 from jaxreplay.gymnasium import Collector, example_step
 
 TASKS = "FetchReach-v4", "FetchPush-v4", "FetchSlide-v4", "FetchPickAndPlace-v4"
-BATCH_SIZE, EPISODES_PER_EPOCH, UPDATES_PER_EPISODE, TEST_EPISODES = 256, 4, 40, 20
+BATCH_SIZE, UPDATES_PER_EPISODE = 256, 40
 
 
-def check_rewards(batch, env):
+def check_rewards(batch: jxr.Batch, env: Any) -> None:
     """Relabelled rewards must be the ones that the environment would have given."""
     goals = batch.data.next_obs["achieved_goal"], batch.data.next_obs["desired_goal"]
     achieved, desired = (np.asarray(goal, np.float64) for goal in goals)
@@ -26,59 +29,98 @@ def check_rewards(batch, env):
     np.testing.assert_array_equal(np.asarray(batch.data.reward)[clear], rewards[clear])
 
 
+def inputs(obs: dict[str, Any]) -> jax.Array:
+    gap = obs["desired_goal"] - obs["achieved_goal"]
+    return jnp.concatenate([obs["observation"], obs["desired_goal"], gap], -1)
+
+
+class Scaler(NamedTuple):
+    """Normalizes inputs by their running mean and deviation, as the hindsight paper does."""
+
+    count: Any
+    mean: Any
+    variance: Any
+
+    def __call__(self, obs: dict[str, Any]) -> jax.Array:
+        deviation = jnp.sqrt(jnp.maximum(self.variance, 1e-4))
+        return jnp.clip((inputs(obs) - self.mean) / deviation, -5, 5)
+
+    @jax.jit
+    def seen(self, obs: dict[str, Any]) -> "Scaler":
+        x, share = inputs(obs), 1 / (self.count + 1)
+        mean = self.mean + share * (x.mean(0) - self.mean)
+        spread = ((x - self.mean) * (x - mean)).mean(0)
+        return Scaler(self.count + 1, mean, self.variance + share * (spread - self.variance))
+
+
 class Fetch:
-    def __init__(self, task, replay, seed):
+    def __init__(self, task: str, replay: str, seed: int, episodes: int, tests: int) -> None:
         self.env, self.test_env = Collector(gym.make(task), seed), gym.make(task)
         self.test_env.reset(seed=seed + 1)
         self.steps, example = self.test_env.spec.max_episode_steps, example_step(self.test_env)
+        self.episodes, self.tests = episodes, tests
         reward_fn = jxr.sparse_reward(self.test_env.unwrapped.distance_threshold)
         buffer = goal_buffer(replay, 1e6, None, reward_fn, self.steps)
         self.replay = jxr.Stateful(buffer, example, seed)
 
-        start = self.env.obs["observation"]
-
-        def features(obs):  # centred, and in units of 10 cm
-            gap = obs["desired_goal"] - obs["achieved_goal"]
-            return 10 * jnp.concatenate([obs["observation"] - start, gap], -1)
-
-        ddpg = DDPG(features, (128, 128, 128), (-1 / (1 - GAMMA), 0), action_cost=1.0)
+        first = inputs(self.env.obs)
+        self.scaler = Scaler(jnp.zeros(()), first, jnp.ones_like(first))
+        ddpg = DDPG(lambda x: x, (128, 128, 128), (-1 / (1 - GAMMA), 0), action_cost=1.0)
         self.key, network_key = jax.random.split(jax.random.key(seed + 1))
-        self.network = ddpg.init(network_key, example)
-        self.act, self.explore, self.learn = map(jax.jit, (ddpg.act, ddpg.explore, ddpg.learn))
+        self.network = ddpg.init(network_key, example._replace(obs=first))
 
-    def epoch(self, network):
-        for _ in range(EPISODES_PER_EPOCH):
-            self.key, *keys = jax.random.split(self.key, self.steps + 1)
-            for key in keys:
-                step, where = self.env.step(self.explore(network.params, self.env.obs, key))
-                self.replay.add(step, where)
+        def explore(params: Any, scaler: Scaler, obs: Any, key: jax.Array) -> tuple[Any, Any]:
+            key, noise_key = jax.random.split(key)
+            return key, ddpg.explore(params, scaler(obs), noise_key, random=0.3)
+
+        def learn(network: Network, scaler: Scaler, batch: jxr.Batch) -> tuple[Network, jax.Array]:
+            data = batch.data._replace(
+                obs=scaler(batch.data.obs), next_obs=scaler(batch.data.next_obs)
+            )
+            return ddpg.learn(network, batch._replace(data=data))
+
+        self.explore, self.learn = jax.jit(explore), jax.jit(learn)
+        self.act = jax.jit(lambda params, scaler, obs: ddpg.act(params, scaler(obs)))
+
+    def epoch(self, network: Network) -> tuple[Network, float]:
+        for _ in range(self.episodes):
+            for _ in range(self.steps):
+                self.key, action = self.explore(network.params, self.scaler, self.env.obs, self.key)
+                self.replay.add(*self.env.step(action))
+            batch = self.replay.sample(BATCH_SIZE, sampler=jxr.Uniform())
+            self.scaler = self.scaler.seen(batch.data.obs)
             for _ in range(UPDATES_PER_EPISODE):
                 batch = self.replay.sample(BATCH_SIZE)
-                network, td_error = self.learn(network, batch)
+                network, td_error = self.learn(network, self.scaler, batch)
                 self.replay.update_priorities(batch.index, td_error)
             check_rewards(batch, self.test_env.unwrapped)
-        return network, np.mean([self.succeeds(network) for _ in range(TEST_EPISODES)])
+        return network, np.mean([self.succeeds(network) for _ in range(self.tests)])
 
-    def succeeds(self, network):
+    def succeeds(self, network: Network) -> float:
         obs, info = self.test_env.reset()
         for _ in range(self.steps):
-            obs, *_, info = self.test_env.step(np.asarray(self.act(network.params, obs)))
+            action = self.act(network.params, self.scaler, obs)
+            obs, *_, info = self.test_env.step(np.asarray(action))
         return info["is_success"]
 
 
-def main():
+def main() -> None:
     parser = common.parser(__doc__, "fetch.png", epochs=12)
     parser.add_argument("--task", choices=TASKS, default=TASKS[0], help="others need more epochs")
     parser.add_argument("--replay", choices=REPLAYS, default="hindsight", help="as in ddpg_her.py")
     parser.add_argument("--seed", type=int, default=0, help="for the agent and the environment")
+    parser.add_argument("--episodes", type=common.positive, default=4, help="in each epoch")
+    parser.add_argument("--tests", type=common.positive, default=20, help="episodes, after each")
+    parser.add_argument("--stop-at", type=float, default=np.inf, help="this rate of success")
     args = parser.parse_args()
 
     gym.register_envs(gymnasium_robotics)
-    agent = Fetch(args.task, args.replay, args.seed)
-    curve = common.run_epochs(agent.network, agent.epoch, args.epochs, args.task)
-    common.plot(
-        args.plot, {args.replay: curve}, EPISODES_PER_EPOCH * agent.steps, args.task, "success"
+    agent = Fetch(args.task, args.replay, args.seed, args.episodes, args.tests)
+    curve = common.run_epochs(
+        agent.network, agent.epoch, args.epochs, args.task, None, args.stop_at
     )
+    common.plot(args.plot, {args.replay: curve}, args.episodes * agent.steps, args.task, "success")
+    print("success after each epoch:", *(f"{score:.2f}" for score in curve.scores[:, 0]))
     print(f"success: {curve.final:.2f}")
 
 

@@ -13,7 +13,7 @@ from common import Envs, Network, Run
 import jaxreplay as jxr
 
 NUM_ENVS, BATCH_SIZE, ITERATIONS_PER_EPOCH = 16, 32, 25
-BURN_IN, LENGTH, N_STEP, HIDDEN = 4, 16, 3, 32
+BURN_IN, LENGTH, STRIDE, N_STEP, HIDDEN = 4, 16, 4, 3, 32
 
 
 class R2D2:
@@ -26,6 +26,7 @@ class R2D2:
             NUM_ENVS,
             sampler=jxr.Prioritized(alpha=0.9, beta=0.6),
             view=jxr.Sequence(LENGTH, burn_in=BURN_IN, each=jxr.NStep(N_STEP, gamma=0.99)),
+            starts=jxr.Starts(stride=STRIDE),
         )
 
     def init(self, key):
@@ -50,25 +51,27 @@ class R2D2:
         return memory, common.mlp(params["head"], memory)
 
     def unroll(self, params, memory, obs, mask):
-        """Run over `[batch, time]`. Masked positions leave the memory as it is."""
+        """Run over `[batch, time]`: the last memory, the values, and the memory before each.
+
+        Masked positions leave the memory as it is.
+        """
 
         def advance(memory, inputs):
             obs, real = inputs
             new, values = self.cell(params, memory, obs)
-            return jnp.where(real[:, None], new, memory), values
+            return jnp.where(real[:, None], new, memory), (values, memory)
 
-        memory, values = jax.lax.scan(advance, memory, (obs.swapaxes(0, 1), mask.T))
-        return memory, values.swapaxes(0, 1)
+        memory, outputs = jax.lax.scan(advance, memory, (obs.swapaxes(0, 1), mask.T))
+        return memory, *(x.swapaxes(0, 1) for x in outputs)
 
     def values(self, params, batch):
-        """Action values from the drawn step on, after warming up the stored memory."""
+        """As `unroll`, from the drawn step on, after warming up the stored memory."""
         obs, mask = batch.data.obs, batch.mask
-        memory, _ = self.unroll(
+        memory, *_ = self.unroll(
             params, batch.data.extras[:, 0], obs[:, :BURN_IN], mask[:, :BURN_IN]
         )
         memory = jax.lax.stop_gradient(memory)
-        memory, values = self.unroll(params, memory, obs[:, BURN_IN:], mask[:, BURN_IN:])
-        return memory, values
+        return self.unroll(params, memory, obs[:, BURN_IN:], mask[:, BURN_IN:])
 
     def loss(self, params, target, batch):
         step, mask = jax.tree.map(lambda x: x[:, BURN_IN:], (batch.data, batch.mask))
@@ -76,19 +79,19 @@ class R2D2:
         ahead = jnp.arange(LENGTH) + step.steps  # the position that each target looks at
 
         def now_and_ahead(params):
-            memory, values = self.values(params, batch)
+            memory, values, memories = self.values(params, batch)
             # One position past the last real one, the observation is only found in `next_obs`.
             past = jnp.take_along_axis(values, jnp.minimum(ahead, last)[..., None], 1)
             _, beyond = jax.vmap(self.cell, (None, None, 1), 1)(params, memory, step.next_obs)
-            return values, jnp.where((ahead <= last)[..., None], past, beyond)
+            return values, jnp.where((ahead <= last)[..., None], past, beyond), memories
 
-        values, next_values = now_and_ahead(params)
+        values, next_values, memories = now_and_ahead(params)
         next_value = common.pick(now_and_ahead(target)[1], next_values.argmax(-1))
         goal = jax.lax.stop_gradient(step.reward + step.discount * next_value)
         td_error = goal - common.pick(values, step.action)
         mask &= ahead <= last + 1  # beyond that, the memory for the target is unknown
         errors = jnp.sum(mask * td_error**2, 1)
-        return jnp.mean(batch.weight * errors), jxr.sequence_priority(td_error, mask)
+        return jnp.mean(batch.weight * errors), (jxr.sequence_priority(td_error, mask), memories)
 
     def iterate(self, run, _):
         network, replay, (world, memory), key, iteration = run
@@ -100,9 +103,13 @@ class R2D2:
         memory = jnp.where((step.terminated | step.truncated)[:, None], 0, next_memory)
 
         batch = self.buffer.sample(replay, sample_key, BATCH_SIZE)
-        grads, priority = jax.grad(self.loss, has_aux=True)(network.params, network.target, batch)
+        gradient = jax.grad(self.loss, has_aux=True)
+        grads, (priority, memories) = gradient(network.params, network.target, batch)
         network = network.step(grads, self.optimizer, target_rate=0.05)
         replay = self.buffer.update_priorities(replay, batch.index, priority)
+        # Stored memories come from older parameters, so replace them with those just computed.
+        window = batch.index[:, None].shift(jnp.arange(LENGTH))
+        replay = self.buffer.rewrite(replay, window, {"extras": memories}, batch.mask[:, BURN_IN:])
         return Run(network, replay, (world, memory), key, iteration + 1), None
 
     def epoch(self, run):

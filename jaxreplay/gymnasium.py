@@ -53,6 +53,12 @@ class Collector:
         info: What the environment last returned from `step`, or from your call of `reset`.
     """
 
+    obs: PyTree
+    obs_info: Any
+    info: Any
+    _ended: Any  # whose next step is filler
+    _began: Any
+
     def __init__(self, env: Any, seed: int | None = None, *, autoreset: Any = None) -> None:
         self.env, self._example = env, example_step(env)
         self.num_envs: int | None = env.num_envs if isinstance(env, _gym.vector.VectorEnv) else None
@@ -135,7 +141,7 @@ class Collector:
         if self.num_envs is None:
             return _arrays(self.info[key], self._example.obs)
         obs = _arrays(self.obs, self._example.obs)
-        for env in np.flatnonzero(rows):
+        for env in np.flatnonzero(rows).tolist():
             if (final := infos.entry(self.info, key, env)) is None:
                 continue
             final = _arrays(final, self._example.obs)
@@ -150,7 +156,7 @@ class Collector:
         if running.any():
             first = running & (np.cumsum(running).reshape(running.shape) == 1)
             pairs = map(jax.tree.leaves, (self._with_finals("final_observation", first), self.obs))
-            if not all(np.array_equal(*x, equal_nan=True) for x in zip(*pairs, strict=True)):
+            if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*pairs, strict=True)):
                 raise ValueError(_TRANSFORMED.format("final_observation"))
 
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 
 import jax
+import jax.experimental
 import numpy as np
 from model import Model
 
@@ -12,6 +13,7 @@ import jaxreplay as jxr
 KEY = jax.random.key(0)
 COMPACT = jxr.Compact({"frames": 3, "achieved_goal": 1, "desired_goal": 1}, axis=-1)
 ROWS = 4096
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 
 
 def reward_fn(achieved, goal, extras):

@@ -229,7 +229,10 @@ class Model:
         wanted = range(at - view.burn_in, at + view.length)
         real = [min(max(i, 0), len(steps) - 1) for i in wanted]
         each = view.each
-        data = [n_step(steps[i:], n or each.horizon or each.n, each.gamma) if each else steps[i] for i in real]
+        data = [
+            n_step(steps[i:], n or each.horizon or each.n, each.gamma) if each else steps[i]
+            for i in real
+        ]
         return data, [i == j for i, j in zip(wanted, real, strict=True)]
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import resource
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import numpy as np
 import jaxreplay as jxr
 
 BUFFER = jxr.Buffer(4096, 4, sampler=jxr.Prioritized())
+COUNTING = jxr.Buffer(10**6, sampler=jxr.Prioritized())
 STEP = np.zeros(256, np.int32)
 
 
@@ -67,6 +70,32 @@ def keep_saving(path, first):
         jxr.save(path, BUFFER, state)
 
 
+def save_without_room(path):
+    noise = np.random.default_rng(0).integers(0, 2**31, (1024, 4, 256))
+    state = BUFFER.extend(BUFFER.init(STEP), noise)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))  # larger writes fail
+    try:
+        jxr.save(path, BUFFER, state)
+    except OSError as error:
+        print(error)
+
+
+def collect_until_interrupted(path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    replay, returned = jxr.Stateful(COUNTING, 0), 0
+    try:
+        while True:
+            replay.add(returned)
+            returned += 1
+            batch = replay.sample(32)
+            replay.update_priorities(batch.index, batch.data)
+            if returned == 100:
+                print("running", flush=True)
+    except KeyboardInterrupt:
+        replay.save(path)
+        print(returned)
+
+
 def share(path, _, address, *flags):
     prepare_collectives()
     jax.config.update("jax_num_cpu_devices", 2)
@@ -96,6 +125,7 @@ def summary(sharded, state):
 
 def example(script, *flags):
     prepare_collectives()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     sys.argv = [script, *flags]
     sys.path.insert(0, str(Path(script).parent))
     runpy.run_path(script, run_name="__main__")

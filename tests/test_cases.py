@@ -213,6 +213,7 @@ def test_final_observation_stored_once():
     assert rows(batch, batch.data.obs, batch.data.next_obs) == {(0, 1), (1, 2), (100, 101)}
 
 
+@pytest.mark.recent
 def test_resume(tmp_path):
     pytest.importorskip("orbax.checkpoint")
     buffer, steps = jxr.Buffer(8, view=jxr.Sequence(5)), path(0, 1, 2, 3, end=None)

@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 
 import jax
@@ -19,11 +18,15 @@ from history import (
     stack,
 )
 from jax.sharding import Mesh
+from pairs import first_quick, slow
 
 import jaxreplay as jxr
 from jaxreplay._checkpoint import io
 
 pytest.importorskip("orbax.checkpoint")
+pytest.importorskip("filelock")
+pytestmark = pytest.mark.recent
+FIXTURES = Path(__file__).parent / "checkpoints"
 
 BUFFERS = {
     "uniform": jxr.Buffer(24, 4),
@@ -36,8 +39,9 @@ BUFFERS = {
         delay=1,
     ),
     "ranking": jxr.Buffer(24, 4, sampler=jxr.GoalRanking(3), hindsight=hindsight("future")),
+    "starts": jxr.Buffer(24, 4, sampler=jxr.Prioritized(), starts=jxr.Starts(2, 2)),
 }
-each_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+each_buffer = pytest.mark.parametrize("buffer", slow(BUFFERS.values()), ids=BUFFERS)
 
 
 def future(buffer, state):
@@ -45,7 +49,8 @@ def future(buffer, state):
     source, seen = Source(4, seed=9), []
     for t in range(8):
         batch = buffer.sample(state, jax.random.key(t), 12)
-        seen.append((batch, buffer.stats(state), buffer.contents(state)))
+        data = jax.tree.map(lambda x, mask=batch.mask: np.asarray(x)[mask], batch.data)
+        seen.append((batch._replace(data=data), buffer.stats(state), buffer.contents(state)))
         state = buffer.add(state, *jax.tree.map(lambda x: x[0], source.block(1)))
         state = buffer.update_priorities(state, batch.index, np.arange(12.0) + t)
     return jax.device_get(seen)
@@ -60,14 +65,16 @@ def reloaded(path, buffer, state, into=None):
     return jxr.load(path, into or buffer, EXAMPLE)
 
 
-@each_buffer
-def test_it_continues_bit_for_bit(buffer, tmp_path):
+@pytest.mark.parametrize("name", first_quick(reversed(BUFFERS)))
+def test_it_continues_bit_for_bit(name, tmp_path):
+    buffer = BUFFERS[name]
     empty = buffer.init(EXAMPLE)
     full = buffer.extend(empty, *Source(4, end=0, skip=0, jump=0).block(6))
     assert buffer.stats(full).is_full
-    for state in (empty, full, used(buffer)[0]):
+    popped = buffer.pop(buffer.extend(empty, *Source(4, end=0).block(6)), 6)[0]
+    for state in (empty, full, popped, used(buffer)[0]):
         assert_equal(future(buffer, reloaded(tmp_path, buffer, state)), future(buffer, state))
-    assert len(list(tmp_path.iterdir())) == 2  # older saves are gone
+    assert len(list(tmp_path.glob("*data*"))) == 1  # older saves are gone
 
 
 @pytest.mark.slow
@@ -94,11 +101,12 @@ def test_another_capacity_keeps_the_newest_steps_and_their_priorities(buffer, ca
     else:
         state = reloaded(tmp_path, buffer, state, other)
     model.length = capacity // 4
-    model.rings = [ring[-model.length :] for ring in model.rings]
-    check_contents(other, state, model, may_evict=buffer.storage is not None and capacity < 24)
+    model.evict()
+    check_contents(other, state, model)
     check_batch(other, state, model)
 
 
+@pytest.mark.slow
 def test_another_view_finds_the_episodes(tmp_path):
     state, model = used(buffer := BUFFERS["uniform"])
     other = dataclasses.replace(buffer, view=jxr.Sequence(3, 2))
@@ -106,8 +114,10 @@ def test_another_view_finds_the_episodes(tmp_path):
 
 
 @pytest.mark.slow
-def test_another_number_of_devices(tmp_path):
-    buffer = BUFFERS["prioritized"]
+@pytest.mark.devices
+@pytest.mark.parametrize("name", ["prioritized", "starts"])
+def test_another_number_of_devices(name, tmp_path):
+    buffer = BUFFERS[name]
     four, two = (jxr.Sharded(buffer, Mesh(jax.devices()[:n], "data")) for n in (4, 2))
     state, model = used(four)
     on_two = reloaded(tmp_path, four, state, two)
@@ -117,6 +127,7 @@ def test_another_number_of_devices(tmp_path):
     assert_equal(future(four, reloaded(tmp_path, buffer, on_one, four)), future(four, state))
 
 
+@pytest.mark.devices
 def test_a_stack_of_sharded_states_on_an_explicit_mesh(tmp_path):
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
     sharded, steps = jxr.Sharded(jxr.Buffer(8, 4), mesh), np.arange(24).reshape(2, 3, 4)
@@ -129,9 +140,7 @@ def test_clocks_past_2_to_the_32(tmp_path):
     buffer = jxr.Buffer(7, sampler=jxr.Prioritized())
     state, clock = buffer.init(0), 3 * 2**32 - 2
     counter = type(state.ring.clock)(np.uint32([clock % 2**32]), np.uint32([clock >> 32]))
-    state = state._replace(
-        ring=dataclasses.replace(state.ring, clock=counter, head=np.int32([clock % 7]))
-    )
+    state = state._replace(ring=state.ring._replace(clock=counter, head=np.int32([clock % 7])))
     jxr.save(tmp_path, buffer, state := buffer.extend(state, np.arange(5)))
     assert json.loads((tmp_path / "jaxreplay.json").read_text())["clocks"] == [clock + 5]
     assert_equal(buffer.sample(jxr.load(tmp_path, buffer, 0), KEY, 9), buffer.sample(state, KEY, 9))
@@ -148,12 +157,40 @@ def test_compact_stays_compact_on_disk(tmp_path):
     assert sum(f.stat().st_size for f in tmp_path.rglob("*") if f.is_file()) < 1.1 * frames.nbytes
 
 
-@pytest.mark.parametrize("name", BUFFERS)
-def test_format_1_still_opens(name):
+@pytest.mark.parametrize(
+    ("version", "name"),
+    first_quick(
+        [(1, "prioritized"), (2, "starts"), (1, "uniform"), (1, "ranking"), (2, "ranking")], 2
+    ),
+)
+def test_every_format_still_opens(version, name):
     """Each folder holds a saved state, and beside it the rows that the state gave when saved."""
-    folder, buffer = Path(__file__).parent / "checkpoints" / "v1", BUFFERS[name]
+    folder, buffer = FIXTURES / f"v{version}", BUFFERS[name]
     expected = json.loads((folder / f"{name}.json").read_text())
-    assert observe(buffer, jxr.load(folder / name, buffer, EXAMPLE)) == expected
+    if (version, name) == (1, "prioritized"):
+        expected["stats"][1] = "1.000"  # is_full, which was wrongly false while steps left early
+    assert json.loads((folder / name / "jaxreplay.json").read_text())["format"] == version
+    state = jxr.load(folder / name, buffer, EXAMPLE)
+    if version == 2:  # places in episodes show only in the steps that follow
+        state = buffer.extend(state, *Source(4, seed=5, end=0).block(3))
+    assert observe(buffer, state) == expected
+
+
+def test_bfloat16_in_format_1(tmp_path):
+    x, zeros = (np.arange(10).reshape(5, 2) / 3).astype(jax.numpy.bfloat16), np.zeros(4)
+    buffer, example = (
+        jxr.Buffer(8, storage=jxr.Compact()),
+        jxr.Transition(x[0], x[0, 0], 0.0, x[0], 0, 0),
+    )
+    state = jxr.load(FIXTURES / "v1" / "bfloat16", buffer, example)
+    steps = jax.tree.map(lambda x: x[:4].tolist(), buffer.contents(state)[0])
+    assert steps[:4] == (x[:-1].tolist(), x[:-1, 0].tolist(), zeros.tolist(), x[1:].tolist())
+    jxr.save(tmp_path, buffer, state)
+    old, new = (
+        json.loads((p / "jaxreplay.json").read_text())
+        for p in (FIXTURES / "v1" / "bfloat16", tmp_path)
+    )
+    assert old == new
 
 
 def observe(buffer, state):
@@ -167,82 +204,3 @@ def observe(buffer, state):
         "chances": sorted({f"{step:.0f} {goal:.0f} {p:.4f}" for step, goal, p in rows}),
         "stats": [f"{float(x):.3f}" for x in buffer.stats(state)],
     }
-
-
-SMALL = jxr.Buffer(1000, sampler=jxr.Prioritized())
-STEP = {"x": np.zeros(8, np.float32)}
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    path = tmp_path_factory.mktemp("saved")
-    steps = {"x": np.random.default_rng(0).random((1000, 8))}
-    jxr.save(path, SMALL, SMALL.extend(SMALL.init(STEP), steps))
-    return path
-
-
-@pytest.fixture
-def saved(original, tmp_path):
-    return Path(shutil.copytree(original, tmp_path / "copy"))
-
-
-@pytest.mark.parametrize(
-    ("changes", "example", "message"),
-    [
-        (
-            {},
-            {"x": np.zeros(8, np.float16)},
-            r"step\['x'\] was float32\[8\] and is now float16\[8\]",
-        ),
-        ({}, {"x": np.zeros(9)}, r"is now float32\[9\]"),
-        ({}, STEP | {"y": 0}, r"step\['y'\] was absent"),
-        ({"num_envs": 2}, STEP, "num_envs was None and is now 2"),
-        ({"sampler": jxr.Uniform()}, STEP, "sampler was Prioritized and is now Uniform"),
-        ({"sampler": jxr.Prioritized(0.7)}, STEP, "alpha was 0.6 and is now 0.7"),
-    ],
-)
-def test_a_mismatch_is_named(saved, changes, example, message):
-    with pytest.raises(ValueError, match=message):
-        jxr.load(saved, dataclasses.replace(SMALL, **changes), example)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"format": 1', '"format": 2', "format 2, newer.*Upgrade"),
-        ('"sizes": [1000]', '"sizes": [100]', "damaged.*checksum"),
-        ("}", "", "damaged.*cannot be read"),
-    ],
-)
-def test_a_changed_manifest(saved, old, new, message):
-    manifest = saved / "jaxreplay.json"
-    manifest.write_text(manifest.read_text().replace(old, new))
-    with pytest.raises(ValueError, match=message):
-        jxr.load(saved, SMALL, STEP)
-
-
-@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
-def test_damaged_data(saved, harm):
-    file = max((f for f in saved.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data[:100] if harm == "cut" else data)
-    if harm == "delete":
-        file.unlink()
-    with pytest.raises(ValueError, match="damaged: jaxreplay-data-1"):
-        jxr.load(saved, SMALL, STEP)
-
-
-def test_no_checkpoint(tmp_path):
-    with pytest.raises(FileNotFoundError, match="no such path"):
-        jxr.load(tmp_path / "missing", SMALL, STEP)
-    with pytest.raises(FileNotFoundError, match="no save there finished"):
-        jxr.load(tmp_path, SMALL, STEP)
-
-
-def test_save_leaves_other_files_alone(tmp_path):
-    (notes := tmp_path / "notes.txt").write_text("mine")
-    for path in (tmp_path, notes):
-        with pytest.raises(FileExistsError, match="not a jaxreplay checkpoint"):
-            jxr.save(path, SMALL, SMALL.init(STEP))
-    assert list(tmp_path.iterdir()) == [notes] and notes.read_text() == "mine"

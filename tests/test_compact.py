@@ -55,6 +55,41 @@ def test_data_that_does_not_repeat_leaves_early_however_it_is_added():
     assert len(sizes) == 1 and 5 < sizes.pop() < 25
 
 
+@pytest.mark.parametrize(("axis", "shape"), [(0, (6, 3)), (-1, (3, 6))])
+def test_frames_joined_along_one_axis(axis, shape):
+    steps = episodes(4, 100, 3)
+
+    def joined(stacks):
+        wide = np.stack([stacks.reshape(-1, 6)] * 3, -1)
+        return (wide if axis == 0 else wide.swapaxes(1, 2)).reshape(-1, *shape)
+
+    steps = steps._replace(obs=joined(steps.obs), next_obs=joined(steps.next_obs))
+    assert held(jxr.Compact(3, axis), steps, 150, 100)[-1] == 150
+
+
+def filled(storage, steps):
+    replay = jxr.Stateful(jxr.Buffer(200, storage=storage), jax.tree.map(lambda x: x[0], steps))
+    for start in range(0, len(steps.reward), 64):
+        replay.extend(jax.tree.map(lambda x, i=start: x[i : i + 64], steps))
+    assert replay.stats().is_full
+    return len(replay)
+
+
+def test_short_episodes_get_a_warning_that_sizes_the_room():
+    steps = episodes(32, 20, 4)
+    with pytest.warns(UserWarning, match="8.% of the capacity.*episode_length=1[78]") as warned:
+        assert filled(jxr.Compact(4), steps) < 190
+    assert len(warned) == 1 and warned[0].filename == __file__
+    assert filled(jxr.Compact(4, episode_length=20), steps) == 200
+
+
+def test_stacks_that_are_newest_first_get_a_warning():
+    steps = episodes(4, 160, 4)
+    steps = steps._replace(obs=steps.obs[:, ::-1], next_obs=steps.next_obs[:, ::-1])
+    with pytest.warns(UserWarning, match="2.% of the capacity.*newest first"):
+        filled(jxr.Compact(4), steps)
+
+
 def test_a_scene_that_never_changes():
     steps = episodes(2, 100, 4)
     steps = steps._replace(obs=steps.obs * 0, next_obs=steps.next_obs * 0)
@@ -74,7 +109,9 @@ def test_a_million_atari_steps(envs):
         "sampler": jxr.Prioritized(),
         "view": jxr.NStep(3, 0.99),
     }
-    assert nbytes(np.zeros((84, 84, 4), np.uint8), envs, **parts) < 7.5e9
+    assert (
+        nbytes(np.zeros((84, 84, 4), np.uint8), envs, **parts) < 7.6e9
+    )  # frames are padded by 1.6%
 
 
 def test_half_of_dense_without_stacking():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -91,3 +92,36 @@ def test_r2d2(run):
 
 def test_fetch(run):
     assert run("fetch", "--epochs 7")[0] >= 0.8
+
+
+def test_offline_to_online(run):
+    assert run("offline_to_online", "--seeds 1 --epochs 5")[1] > 50  # standing still scores 0
+
+
+def test_contrastive(run):
+    assert run("contrastive", "--seeds 1 --epochs 10")[0] > 0.7
+
+
+def test_atari_resumes_after_ctrl_c(tmp_path):
+    flags = (
+        "--warm-up",
+        100,
+        "--capacity",
+        2000,
+        "--checkpoint",
+        tmp_path,
+        "--plot",
+        tmp_path / "a.png",
+    )
+    with child("example", EXAMPLES / "atari.py", *flags, "--save-every", 40) as process:
+        while process.poll() is None and not (tmp_path / "agent.npz").exists():
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert "interrupted" in process.stdout.read() and process.wait() == 0
+    manifest = tmp_path / "replay" / "jaxreplay.json"
+    before = sum(json.loads(manifest.read_text())["sizes"])
+    with child("example", EXAMPLES / "atari.py", *flags, "--steps", before + 150) as process:
+        output = process.stdout.read()
+        assert f"with {before} in the buffer" in output and process.wait() == 0
+    assert sum(json.loads(manifest.read_text())["sizes"]) > before
+    assert min(figures(output.splitlines()[-1])) > 0

@@ -3,6 +3,7 @@ import copy
 import jax
 import numpy as np
 import pytest
+from pairs import first_quick
 
 import jaxreplay as jxr
 
@@ -15,8 +16,8 @@ TASKS = "CartPole-v1", "Blackjack-v1", "Pendulum-v1"
 class Witness(gym.Wrapper):
     """Notes every transition, from inside any autoreset."""
 
-    def __init__(self, name):
-        super().__init__(gym.make(name, max_episode_steps=12))
+    def __init__(self, env):
+        super().__init__(env if isinstance(env, gym.Env) else gym.make(env, max_episode_steps=12))
         self.seen = []
 
     def reset(self, **options):
@@ -32,13 +33,20 @@ class Witness(gym.Wrapper):
         return result
 
 
-def check(env, witnessed):
-    collector = Collector(env, seed=0)
-    replay = jxr.Stateful(jxr.Buffer(200, collector.num_envs), example_step(env))
-    env.action_space.seed(0)
-    for _ in range(60):
-        replay.add(*collector.step(env.action_space.sample()))
-    steps, mask = jax.device_get(replay.contents())
+def collected(env, count, **options):
+    collector, actions = Collector(env, seed=0, **options), env.action_space
+    actions.seed(0)
+    rows = [collector.step(actions.sample()) for _ in range(count)]
+    return collector, *jax.tree.map(lambda *x: np.stack(x), *rows)
+
+
+def check(env, witnessed, count=60, stored=False):
+    collector, steps, mask = collected(env, count)
+    if stored:
+        replay = jxr.Stateful(jxr.Buffer(200, collector.num_envs), example_step(env))
+        for t in range(count):
+            replay.add(*jax.tree.map(lambda x, t=t: x[t], (steps, mask)))
+        steps, mask = jax.device_get(replay.contents())
     if collector.num_envs is None:
         steps, mask = jax.tree.map(lambda x: x[:, None], (steps, mask))
     for i, seen in enumerate(witnessed()):
@@ -97,7 +105,7 @@ def test_nested_spaces(mode):
     spec = gym.envs.registration.EnvSpec("Nested-v0", Nested, disable_env_checker=True)
     env = gym.vector.SyncVectorEnv([lambda: Witness(spec)] * 2, autoreset_mode=mode)
     assert example_step(env).obs["image"].dtype == np.uint8
-    check(env, lambda: env.get_attr("seen"))
+    check(env, lambda: env.get_attr("seen"), stored=True)
 
 
 def test_a_space_without_a_fixed_shape():
@@ -105,3 +113,133 @@ def test_a_space_without_a_fixed_shape():
     env.observation_space = gym.spaces.Dict(mission=gym.spaces.Text(9))
     with pytest.raises(TypeError, match=r"observation_space\['mission'\].*no fixed shape"):
         example_step(env)
+
+
+def test_same_step_mode_with_infos_as_a_list():
+    env = gym.vector.SyncVectorEnv([lambda: Witness("CartPole-v1")] * 3, autoreset_mode="SameStep")
+    check(gym.wrappers.vector.DictInfoToList(env), lambda: env.get_attr("seen"))
+
+
+class Clock(gym.Env):
+    """Its info repeats its observation, as an action mask would."""
+
+    observation_space, action_space = gym.spaces.Discrete(99), gym.spaces.Discrete(2)
+
+    def __init__(self, length=2):
+        self.length = length
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return 0, {"time": 0}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, 1, self.time == self.length, False, {"time": self.time, "score": 7}
+
+
+def clocks(mode):
+    return gym.vector.SyncVectorEnv([lambda: Clock(1), lambda: Clock(3)], autoreset_mode=mode)
+
+
+@pytest.mark.parametrize("mode", [None, "list", *gym.vector.AutoresetMode])
+def test_obs_info_belongs_to_obs(mode):
+    env = Clock() if mode is None else clocks("Disabled" if mode == "list" else mode)
+    collector = Collector(gym.wrappers.vector.DictInfoToList(env) if mode == "list" else env)
+    for _ in range(7):
+        collector.step(env.action_space.sample())
+        info = collector.obs_info
+        assert np.array_equal(
+            [x["time"] for x in info] if mode == "list" else info["time"], collector.obs
+        )
+        assert mode not in (None, gym.vector.AutoresetMode.DISABLED) or np.all(
+            collector.info["score"] == 7
+        )
+
+
+def test_a_partial_reset_leaves_the_others_filler():
+    collector = Collector(clocks("NextStep"))
+    collector.step([0, 0])
+    collector.reset(options={"reset_mask": [False, True]})
+    assert collector.obs_info["time"].tolist() == [1, 0]
+    assert collector.step([0, 0])[1].tolist() == [False, True]
+
+
+class Undeclared(gym.vector.VectorEnv):
+    """Like EnvPool, it says nothing of its mode."""
+
+    def __init__(self, mode):
+        inner = clocks(mode)
+        for name in "num_envs", "reset", "step", "action_space":
+            setattr(self, name, getattr(inner, name))
+        self.single_observation_space, self.single_action_space = (
+            Clock.observation_space,
+            Clock.action_space,
+        )
+
+
+def test_a_mode_that_is_not_declared(monkeypatch):
+    monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})
+    assert collected(Undeclared("NextStep"), 4)[2][:, 0].tolist() == [True, False, True, False]
+    _, steps, where = collected(Undeclared("Disabled"), 4, autoreset="Disabled")
+    assert where.all() and steps.obs[:, 1].tolist() == [0, 1, 2, 0]
+    with pytest.raises(ValueError, match='no "final_obs".*autoreset='):
+        collected(Undeclared("NextStep"), 4, autoreset="same_step")
+    with pytest.raises(ValueError, match="autoreset must be one of"):
+        Collector(Clock(), autoreset="never")
+
+
+@pytest.mark.parametrize("envs", first_quick([3, None]))
+@jax.numpy_dtype_promotion("standard")
+@jax.numpy_rank_promotion("allow")
+def test_gymnax(envs, monkeypatch):
+    gymnax = pytest.importorskip("gymnax")
+    from gymnax.wrappers import gym as wrappers
+
+    # Other environments, such as ale-py's, write their mode into this shared dict.
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")
+    task, _ = gymnax.make("CartPole-v1")
+    env = (
+        wrappers.GymnaxToVectorGymWrapper(task, envs) if envs else wrappers.GymnaxToGymWrapper(task)
+    )
+    step, returned = env.step, []
+    env.step = lambda action: returned.append(step(action)) or returned[-1]
+    _, steps, where = collected(env, 80)
+    obs, _, terminated, _, info = jax.tree.map(lambda *x: np.stack(x), *returned)
+    assert where.all() and terminated.sum() > 1 and (steps.terminated == terminated).all()
+    assert (steps.next_obs == info["final_observation"]).all() and (steps.obs[1:] == obs[:-1]).all()
+    if not envs:
+        with pytest.raises(ValueError, match="a wrapper probably changes only those"):
+            collected(gym.wrappers.TransformObservation(env, np.negative, env.observation_space), 2)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("lives", ["life_loss_info", "episodic_life"])
+def test_ale_vector_environment(mode, lives):
+    ale = pytest.importorskip("ale_py.vector_env")
+    env = ale.AtariVectorEnv("breakout", 2, autoreset_mode=mode, **{lives: True})
+    _, steps, where = collected(env, 260)
+    # A real step slides its stack of frames by one; a reset does not.
+    slides = (steps.obs[:, :, 1:] == steps.next_obs[:, :, :-1]).all((2, 3, 4))
+    assert (where == slides).all() and steps.terminated.sum() > 8
+    assert where.all() == (mode == "SameStep")
+
+
+def test_ale_that_returns_only_some_environments():
+    ale = pytest.importorskip("ale_py.vector_env")
+    with pytest.raises(ValueError, match="batch_size=2"):
+        Collector(ale.AtariVectorEnv("pong", 4, batch_size=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [None, *gym.vector.AutoresetMode])
+def test_gymnasiums_atari_wrappers(mode):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    pytest.importorskip("cv2")
+
+    def make():
+        env = gym.make("ALE/Breakout-v5", frameskip=1)
+        env = gym.wrappers.AtariPreprocessing(env, terminal_on_life_loss=True)
+        return Witness(gym.wrappers.FrameStackObservation(env, 4))
+
+    env = gym.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make()
+    check(env, lambda: env.get_attr("seen") if mode else [env.seen], count=250)

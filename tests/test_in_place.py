@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pairs import first_quick, pairwise, slow
 
 import jaxreplay as jxr
+from jaxreplay._host import owner
 
+CAPACITY = 2**22
 RELABEL = jxr.Hindsight(jxr.sparse_reward(0.1), lambda achieved, goal, _: (achieved == goal).all())
 SAMPLERS = {
     "uniform": {},
@@ -16,6 +19,7 @@ SAMPLERS = {
         "sampler": jxr.Prioritized(normalize="buffer", initial="max_stored"),
         "delay": 2,
     },
+    "starts": {"sampler": jxr.Prioritized(), "starts": jxr.Starts(2, 3)},
     "ranking": {"sampler": jxr.GoalRanking(8)},
 }
 VIEWS = {
@@ -72,13 +76,21 @@ def training(buffer, envs, learn_first, rows=16):
     return lambda state, params, keys: jax.lax.scan(iterate, (state, params), keys)[0]
 
 
-def scratch(function, *arguments, **options):
-    compiled = jax.jit(function, donate_argnums=0, **options).lower(*arguments).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+def compiled(function, *arguments, **options):
+    if jax.__version_info__[:2] == (0, 10):  # as for users, whatever conftest.py has chosen
+        options["xla_cpu_use_fusion_emitters"] = True
+    jitted = jax.jit(function, donate_argnums=0, compiler_options=options or None)
+    return jitted.lower(*arguments).compile()
 
 
-def assert_in_place(parts, learn_first, seeds, envs=4, rows=16, capacity=2**22):
-    buffer = jxr.Buffer(capacity, envs, **parts)
+def assert_no_copy(program, state):
+    assert jxr.find_copies(program, state) == []
+    # Scratch memory says the same on its own: a copy of booleans would take a byte per slot.
+    assert program.memory_analysis().temp_size_in_bytes < CAPACITY / 4
+
+
+def assert_in_place(parts, learn_first, seeds, envs=4, rows=16, wrap=lambda buffer: buffer):
+    buffer = wrap(jxr.Buffer(CAPACITY, envs, **parts))
     keys = jax.ShapeDtypeStruct((5, 2), jnp.uint32)
     arguments = jax.eval_shape(buffer.init, EXAMPLE), jnp.zeros((8, 2)), keys
     run = training(buffer, envs, learn_first, rows)
@@ -87,52 +99,32 @@ def assert_in_place(parts, learn_first, seeds, envs=4, rows=16, capacity=2**22):
             lambda x: jax.ShapeDtypeStruct((seeds, *x.shape), x.dtype), arguments
         )
         run = jax.vmap(run)
-    # A copy of even one array of booleans would take a byte per slot.
-    assert scratch(run, *arguments) < capacity / 4
+    assert_no_copy(compiled(run, *arguments), arguments[0])
 
 
-def combinations():
-    count = 0
-    for sampler in SAMPLERS:
-        for view in VIEWS:
-            for storage in STORAGES:
-                for relabels in (False, True):
-                    if view == "crossing" if relabels else sampler == "ranking":
-                        continue
-                    # Every combination runs in the order that invites copies; the other order
-                    # and vmap take turns.
-                    count += 1
-                    marks = () if count % 7 == 0 else pytest.mark.slow
-                    yield pytest.param(
-                        sampler, view, storage, relabels, True, count % 3 == 0, marks=marks
-                    )
-                    if count % 5 == 0:
-                        yield pytest.param(
-                            sampler,
-                            view,
-                            storage,
-                            relabels,
-                            False,
-                            count % 2,
-                            marks=pytest.mark.slow,
-                        )
+def allowed(sampler, view, storage, relabels, *_):
+    return view != "crossing" if relabels else sampler != "ranking"
+
+
+# Copies come from how a sampler's and a storage's reads meet their writes. The quick cases pair
+# those, and the slow ones pair everything, with the order of the calls and with vmap.
+QUICK = [
+    ("prioritized", "step", "dense", False, False, True),
+    ("uniform", "n_step", "compact", True, True, False),
+    ("three trees", "crossing", "dense", False, True, False),
+]
+PAIRS, _ = pairwise(SAMPLERS, VIEWS, STORAGES, *[[False, True]] * 3, allowed=allowed)
 
 
 @pytest.mark.parametrize(
-    ("sampler", "view", "storage", "relabels", "learn_first", "vmapped"), list(combinations())
+    ("sampler", "view", "storage", "relabels", "learn_first", "vmapped"), QUICK + slow(PAIRS)
 )
-def test_every_combination(sampler, view, storage, relabels, learn_first, vmapped):
+def test_combinations(sampler, view, storage, relabels, learn_first, vmapped):
     parts = {"view": VIEWS[view], "storage": STORAGES[storage], **SAMPLERS[sampler]}
     assert_in_place(parts | {"hindsight": RELABEL if relabels else None}, learn_first, 2 * vmapped)
 
 
-@pytest.mark.parametrize("seeds", [None, 2])
-@pytest.mark.parametrize("learn_first", [False, True])
-@pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
-def test_both_orders(sampler, learn_first, seeds):
-    assert_in_place(SAMPLERS[sampler] | {"view": VIEWS["n_step"]}, learn_first, seeds)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("sampler", ["three trees", "ranking"])
 def test_one_environment(sampler, rows):
@@ -140,44 +132,127 @@ def test_one_environment(sampler, rows):
     assert_in_place(parts, learn_first=True, seeds=None, envs=1, rows=rows)
 
 
-@pytest.mark.parametrize("sampler", ["uniform", "three trees", "ranking"])
+@pytest.mark.recent
+@pytest.mark.devices
+@pytest.mark.parametrize("learn_first", first_quick([False, True]))
+def test_vmap_over_a_sharded_buffer(learn_first):
+    mesh = jax.sharding.Mesh(jax.devices()[:4], "data")
+    assert_in_place(SAMPLERS["prioritized"], learn_first, 2, wrap=lambda x: jxr.Sharded(x, mesh))
+
+
+@pytest.mark.parametrize("sampler", slow(["uniform", "starts", "three trees", "ranking"]))
 def test_single_calls(sampler):
-    buffer = jxr.Buffer(
-        2**22, 2, **SAMPLERS[sampler], hindsight=RELABEL if sampler == "ranking" else None
-    )
+    relabel = RELABEL if sampler == "ranking" else None
+    buffer = jxr.Buffer(CAPACITY, 2, **SAMPLERS[sampler], hindsight=relabel)
     state = jax.eval_shape(buffer.init, EXAMPLE)
     steps = jax.tree.map(lambda x: np.broadcast_to(x, (3, 2, *np.shape(x))), EXAMPLE)
     index = jax.eval_shape(lambda s: buffer.sample(s, jax.random.key(0), 8).index, state)
-    assert scratch(buffer.extend, state, steps) < 2**20
-    assert scratch(buffer.update_priorities, state, index, np.ones(8)) < 2**20
-    assert scratch(buffer.end_episodes, state) < 2**20
+    for call, *arguments in [
+        (buffer.extend, steps),
+        (buffer.update_priorities, index, np.ones(8)),
+        (buffer.rewrite, index, {"reward": np.ones(8)}),
+        (buffer.end_episodes,),
+        (lambda state: buffer.pop(state, 3),),
+    ]:
+        assert_no_copy(compiled(call, state, *arguments), state)
 
 
-def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
-    buffer = jxr.Buffer(2**22, 4, sampler=jxr.Prioritized())
+@pytest.mark.parametrize("storage", first_quick(STORAGES))
+def test_a_loop_that_reads_rewrites_and_pops(storage):
+    buffer = jxr.Buffer(CAPACITY, 2, **SAMPLERS["starts"], storage=STORAGES[storage])
+    step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE)
 
-    def iterate(state, key):
-        batch = buffer.sample(state, key, 16)
-        return buffer.add(state, jax.random.normal(key, (4, 3))), batch.data.sum()
+    def iterate(carry, key):
+        state = buffer.add(carry[0], step._replace(reward=carry[1]))
+        batch = buffer.sample(state, key, (2, 4))
+        later = batch.index.shift(buffer.extent(state, batch.index)[1])
+        reward = buffer.read(state, later).data.reward + batch.data.reward
+        state = buffer.rewrite(state, later, {"reward": reward})
+        state, steps, _ = buffer.pop(buffer.update_priorities(state, later, reward), 1)
+        return (state, steps.reward[0]), None
 
+    state, keys = jax.eval_shape(buffer.init, EXAMPLE), jax.random.split(jax.random.key(0), 5)
+    run = lambda state, keys: jax.lax.scan(iterate, (state, jnp.ones(2)), keys)[0]  # noqa: E731
+    assert_no_copy(compiled(run, state, keys), state)
+
+
+SIMPLE = jxr.Buffer(CAPACITY, 4, sampler=jxr.Prioritized())
+
+
+def in_a_loop(iterate, **options):
     def run(state, keys):
         return jax.lax.scan(iterate, state, keys)
 
-    arguments = jax.eval_shape(buffer.init, np.ones(3)), jax.random.split(jax.random.key(0), 5)
-    options = {"xla_cpu_copy_insertion_use_region_analysis": True}
-    assert scratch(run, *arguments, compiler_options=options) < 2**20
+    state = jax.eval_shape(SIMPLE.init, np.ones(3))
+    return compiled(run, state, jax.random.split(jax.random.key(0), 5), **options), state
 
 
-@pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("sampler", ["three trees", "ranking"])
-def test_the_one_call_of_a_stateful_cycle(sampler, storage):
-    buffer = jxr.Buffer(2**22, 2, **SAMPLERS[sampler], hindsight=RELABEL, storage=STORAGES[storage])
+def two_draws(state, key, ordered):
+    first, second = (SIMPLE.sample(state, key, 8) for key in jax.random.split(key))
+    errors = [batch.data[:, 0] * batch.weight for batch in (first, second)]
+    state = SIMPLE.update_priorities(state, first.index, sum(errors) if ordered else errors[0])
+    return SIMPLE.update_priorities(state, second.index, errors[1]), None
 
-    def cycle(state, index, priority, step):
-        state = buffer.add(buffer.update_priorities(state, index, priority), step)
-        return state, buffer.sample(state, jax.random.key(0), 8)
 
-    state = jax.eval_shape(buffer.init, EXAMPLE)
-    index = jax.eval_shape(lambda s: buffer.sample(s, jax.random.key(0), 8).index, state)
-    step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE)
-    assert scratch(cycle, state, index, np.ones(8), step) < 2**20
+def test_two_draws_before_their_updates():
+    (sentence, *_) = jxr.find_copies(*in_a_loop(lambda *x: two_draws(*x, ordered=False)))
+    assert "the priorities" in sentence and "two samples come before their updates" in sentence
+    assert_no_copy(*in_a_loop(lambda *x: two_draws(*x, ordered=True)))
+
+
+def test_other_causes_of_copies_are_named():
+    buffer = jxr.Buffer(CAPACITY)
+    state = jax.eval_shape(buffer.init, 0.0)
+    (sentence,) = jxr.find_copies(jax.jit(buffer.add).lower(state, 1.0).compile(), state)
+    assert "stored steps (16.8 MB)" in sentence and "not donated" in sentence
+
+    def maybe(state, go):
+        return jax.lax.cond(go, lambda: buffer.add(state, 1.0), lambda: state)
+
+    stack = jax.eval_shape(jax.vmap(buffer.init), np.zeros(2))
+    (sentence,) = jxr.find_copies(compiled(jax.vmap(maybe), stack, np.ones(2, bool)), stack)
+    assert "lax.cond does under vmap" in sentence
+    with pytest.raises(TypeError, match="needs a compiled program"):
+        jxr.find_copies(jax.jit(buffer.add), state)
+
+
+def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
+    def iterate(state, key):
+        batch = SIMPLE.sample(state, key, 16)
+        return SIMPLE.add(state, jax.random.normal(key, (4, 3))), batch.data.sum()
+
+    assert_no_copy(*in_a_loop(iterate, xla_cpu_copy_insertion_use_region_analysis=True))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "storage"),
+    first_quick([("prioritized", "dense"), ("three trees", "compact"), ("ranking", "compact")]),
+)
+def test_the_programs_that_a_stateful_compiles(sampler, storage, monkeypatch):
+    relabel = RELABEL if sampler == "ranking" else None
+    buffer = jxr.Buffer(
+        CAPACITY, 2, **SAMPLERS[sampler], hindsight=relabel, storage=STORAGES[storage]
+    )
+    replay, calls, jit = jxr.Stateful(buffer, EXAMPLE), [], jax.jit
+
+    def spy(function, **options):
+        program = jit(function, **options)
+
+        def call(*arguments):
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+            calls.append((program.lower(*shapes).compile(), shapes[0]))
+            return program(*arguments)
+
+        return call
+
+    monkeypatch.setattr(owner.jax, "jit", spy)
+    step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE._replace(truncated=True))
+    for _ in range(2):
+        for _ in range(3):
+            replay.add(step)
+        batch = replay.sample(8)
+        replay.update_priorities(batch.index, np.ones(8))
+    replay.end_episodes()
+    assert len(calls) == 4
+    for call in calls:
+        assert_no_copy(*call)

@@ -10,6 +10,7 @@ import pytest
 from history import KEY, assert_equal
 
 import jaxreplay as jxr
+from jaxreplay._ops import compat
 
 STEP = jxr.Transition(np.zeros(3), 0, 0, np.zeros(3), False, False)
 GOALS = {"achieved_goal": np.zeros(2), "desired_goal": np.zeros(2)}
@@ -40,6 +41,11 @@ def sample(*arguments, **options):
 
 def update(index, priority):
     return jxr.Buffer(8).update_priorities(init(), index, priority)
+
+
+def rewrite(values, where=None, **parts):
+    buffer = jxr.Buffer(8, **parts)
+    return buffer.rewrite(init(**parts), sample(KEY, 4).index, values, where)
 
 
 def rank(**options):
@@ -132,6 +138,43 @@ MISTAKES = {
     ),
     "does not fit the observation": lambda: init(GOAL_STEP, storage=jxr.Compact({"pixels": 4})),
     "alike in structure": lambda: init(STEP._replace(next_obs=np.ones(2)), storage=jxr.Compact()),
+    "probably not 3 frames.*Pass axis=2": lambda: init(
+        STEP._replace(obs=np.ones((84, 84, 9)), next_obs=None), storage=jxr.Compact(3)
+    ),
+    "episode_length must be finite and at least 1": lambda: jxr.Compact(episode_length=0),
+    r"looks like \[num_envs, time\]": lambda: add(batched(STEP, 4, 2), 4, method="extend"),
+    "example.terminated.*one flag per agent": lambda: init(
+        STEP._replace(terminated=np.ones(3)), view=jxr.NStep(2, 0.9)
+    ),
+    "step.terminated.*one flag per agent": lambda: add(STEP._replace(terminated=np.ones(3))),
+    "step.action is stored as int32, which cannot hold 1099511627776": lambda: add(
+        STEP._replace(action=np.int64(2**40))
+    ),
+    "uint8, which cannot hold -1": lambda: add(-1, example=np.uint8(0)),
+    "stride must be at least 1": lambda: jxr.Starts(0),
+    "needs more steps than.*ring of 8": lambda: jxr.Buffer(8, starts=jxr.Starts(length=9)),
+    "takes no starts=": lambda: jxr.Buffer(
+        8, sampler=jxr.GoalRanking(4), hindsight=jxr.Hindsight(REWARD), starts=jxr.Starts(2)
+    ),
+    "Leave out discount=": lambda: jxr.Buffer(
+        8, sampler=jxr.GoalRanking(4), hindsight=jxr.Hindsight(REWARD, discount=0.9)
+    ),
+    'discount.*needs strategy="future"': lambda: jxr.Hindsight(REWARD, None, "final", discount=0.9),
+    "must be a Uniform, because": lambda: sample(KEY, 4, sampler=jxr.Prioritized()),
+    "NStep needs episodes.*track_episodes=True": lambda: sample(KEY, 4, view=jxr.NStep(2, 0.9)),
+    "extent needs episodes": lambda: jxr.Buffer(8).extent(init(), sample(KEY, 4).index),
+    "read needs a key": lambda: jxr.Buffer(8).read(
+        init(track_episodes=True), sample(KEY, 4).index, view=jxr.NStep(2, 0.9, random=True)
+    ),
+    "position must be whole numbers": lambda: jxr.Buffer(8).locate(init(), 0.5),
+    "offset must be whole numbers": lambda: sample(KEY, 4).index.shift(0.5),
+    "where needs the index's shape": lambda: rewrite({"reward": np.ones(4)}, [True]),
+    "truncated cannot be rewritten": lambda: rewrite({"truncated": np.ones(4, bool)}),
+    r"values\['rewards'\] names no leaf.*step.reward": lambda: rewrite({"rewards": np.ones(4)}),
+    r"new step.obs should have shape \(4, 3\)": lambda: rewrite({"obs": np.ones(3)}),
+    "observations cannot be rewritten": lambda: rewrite(
+        {"obs": np.ones((4, 3))}, storage=jxr.Compact()
+    ),
     r"batch.mask\[:, burn_in:\]": lambda: jxr.sequence_priority(np.ones((2, 3)), np.ones((2, 5))),
 }
 
@@ -142,10 +185,31 @@ def test_mistake(message):
         MISTAKES[message]()
 
 
+@pytest.mark.recent
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[checkpoint\]"'):
         jxr.save(tmp_path, jxr.Buffer(8), init())
+
+
+def test_what_needs_a_recent_jax_says_so(monkeypatch, tmp_path):
+    monkeypatch.setattr(compat, "_VERSION", (0, 5, 3))
+    mesh, buffer = jax.sharding.Mesh(jax.devices()[:1], "data"), jxr.Buffer(8, 1)
+    for call in (lambda: jxr.Sharded(buffer, mesh), lambda: jxr.load(tmp_path, buffer, 0)):
+        with pytest.raises(ImportError, match=r"needs JAX 0\.10\.2 or later"):
+            call()
+
+
+def test_numpy_arrays_may_be_reused_while_the_device_is_busy():
+    """JAX reads an array that is aligned to 64 bytes in place, whenever it gets to it."""
+    memory = np.zeros(4096 + 64, np.uint8)
+    obs = memory[-memory.ctypes.data % 64 :][:4096].view(np.float32)
+    buffer, learner = jxr.Buffer(60), jax.jit(lambda x: jnp.tanh(x @ x))
+    state, params = buffer.init(obs), jnp.ones((300, 300))
+    for t in range(60):
+        obs[:], params = t, learner(params)
+        state = buffer.add(state, obs)
+    assert (np.asarray(buffer.contents(state)[0]) == np.arange(60)[:, None]).all()
 
 
 def test_ordinary_input():

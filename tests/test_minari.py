@@ -81,3 +81,74 @@ def test_a_filtered_dataset(dataset):
     assert (
         held(buffer, adapter.from_dataset(buffer, part, progress=False)) == recorded(dataset)[1::2]
     )
+
+
+def made(tmp_path, *episodes, space=None, data_format="hdf5"):
+    """A dataset from `(observations, steps)` pairs."""
+    space = space or gym.spaces.Box(0, 255, (3,), np.uint8)
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        tmp_path / "data", space, gym.spaces.Discrete(2), data_format=data_format
+    )
+    storage.update_metadata({"dataset_id": "made-v0", "minari_version": minari.__version__})
+    storage.update_episodes(
+        minari.data_collector.EpisodeBuffer(
+            observations=obs,
+            actions=np.zeros(time, int),
+            rewards=np.ones(time),
+            terminations=np.zeros(time, bool),
+            truncations=np.zeros(time, bool),
+            infos={"cost": np.arange(time + 1.0)[:, None]},
+        )
+        for obs, time in episodes
+    )
+    return minari.MinariDataset(storage)
+
+
+GOOD = np.ones((3, 3), np.uint8), 2
+
+
+@pytest.mark.parametrize(
+    ("obs", "message"),
+    [
+        (
+            np.ones((2, 3), np.uint8),
+            r"Episode 1: step.obs has shape \(1, 3\).*one more observation",
+        ),
+        (np.full((3, 3), 0.5), "Episode 1: step.obs is stored as uint8, got float32"),
+        (np.ones((3, 1), np.uint8), r"Episode 1: step.obs should have shape \(2, 3\)"),
+        (np.full((3, 3), 300), "Episode 1: step.obs.*cannot hold 300"),
+    ],
+)
+def test_data_that_does_not_fit_its_space(tmp_path, obs, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        adapter.from_dataset(jxr.Buffer(9), made(tmp_path, GOOD, (obs, 2)), progress=False)
+
+
+def test_a_function_leaves_out_text_and_keeps_infos(tmp_path):
+    space = gym.spaces.Dict(mission=gym.spaces.Text(9), place=gym.spaces.Discrete(5))
+    dataset = made(tmp_path, ({"mission": ["go"] * 3, "place": np.arange(3)}, 2), space=space)
+    with pytest.raises(TypeError, match=r"mission.*Pass steps="):
+        adapter.from_dataset(buffer := jxr.Buffer(2), dataset)
+
+    def steps(episode):
+        full, cost = adapter.episode_steps(episode), episode.infos["cost"][1:, 0]
+        return full._replace(obs=full.obs["place"], next_obs=full.next_obs["place"], extras=cost)
+
+    held, _ = buffer.contents(adapter.from_dataset(buffer, dataset, progress=False, steps=steps))
+    assert [x.tolist() for x in held[3:]] == [[1, 2], [False, False], [False, True], [1, 2]]
+
+
+def test_an_episode_that_arrow_splits(tmp_path):
+    pytest.importorskip("pyarrow")
+    long = np.ones((40_001, 3), np.uint8), 40_000
+    dataset = made(tmp_path, long, GOOD, GOOD, data_format="arrow")
+    with pytest.raises(ValueError, match=r"Episode 0 was recorded with 40,000 steps.*32,768"):
+        adapter.from_dataset(jxr.Buffer(50_000), dataset, progress=False)
+
+
+def test_compact_storage_that_runs_out_of_room(tmp_path):
+    episodes = [(np.full((3, 3), i, np.uint8), 2) for i in range(20)]
+    buffer = jxr.Buffer(40, storage=jxr.Compact())
+    with pytest.warns(UserWarning, match="episodes last about 2 steps") as warned:
+        adapter.from_dataset(buffer, made(tmp_path, *episodes), progress=False)
+    assert "Raise the capacity" not in str(warned[0].message)

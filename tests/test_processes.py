@@ -1,17 +1,18 @@
-"""What takes real processes: kills during a save, and one buffer across two of them."""
+"""What takes real processes: kills, rival saves, and one buffer across two of them."""
 
+import signal
 import time
 
 import jax
 import numpy as np
 import pytest
 from history import assert_equal
-from processes import BUFFER, STEP, child, filled, pair, summary
+from processes import BUFFER, COUNTING, STEP, child, filled, pair, summary
 
 import jaxreplay as jxr
 
 pytest.importorskip("orbax.checkpoint")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.recent]
 
 
 def kill_when(path, first, saves, pattern):
@@ -39,11 +40,43 @@ def test_a_kill_during_save_leaves_the_previous_checkpoint(tmp_path):
         loaded = int(np.asarray(BUFFER.contents(state)[0]).min())
         assert loaded in (value - 1, value)
         assert_equal(state, filled(BUFFER, loaded))
+        assert len(list(tmp_path.glob("*data*"))) <= 2
         interrupted += loaded < value
     assert interrupted >= 2
 
 
+@pytest.mark.devices
 def test_two_processes_share_a_buffer_and_its_checkpoint(tmp_path):
     sharded = jxr.Sharded(BUFFER, jax.sharding.Mesh(jax.devices(), "data"))
     assert pair("share", tmp_path) == [summary(sharded, filled(sharded, 0))] * 2
     assert_equal(jxr.load(tmp_path, BUFFER, STEP), filled(BUFFER, 0))
+
+
+def test_two_writers_and_a_reader(tmp_path):
+    with child("keep_saving", tmp_path, 0) as first, child("keep_saving", tmp_path, 500) as second:
+        seen = set()
+        while len(seen) < 4 or max(seen) < 500 or min(seen) >= 500:
+            assert first.poll() is None and second.poll() is None
+            if not (tmp_path / "jaxreplay.json").exists():
+                time.sleep(0.1)
+                continue
+            state = jxr.load(tmp_path, BUFFER, STEP)
+            seen.add(value := int(np.asarray(BUFFER.contents(state)[0]).min()))
+            assert_equal(state, filled(BUFFER, value))
+
+
+def test_a_disk_without_room(tmp_path):
+    jxr.save(tmp_path, BUFFER, filled(BUFFER, 7))
+    with child("save_without_room", tmp_path) as process:
+        assert "left as it was" in process.stdout.read()
+    assert_equal(jxr.load(tmp_path, BUFFER, STEP), filled(BUFFER, 7))
+    assert len(list(tmp_path.glob("*data*"))) == 1
+
+
+def test_ctrl_c_and_then_save(tmp_path):
+    with child("collect_until_interrupted", tmp_path) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        returned = int(process.stdout.readline())
+    steps, mask = jax.device_get(COUNTING.contents(jxr.load(tmp_path, COUNTING, 0)))
+    assert steps[mask].tolist() in (list(range(returned)), list(range(returned + 1)))

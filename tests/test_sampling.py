@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from history import EXAMPLE, KEY, Source, assert_close, check_chances, drawn, hindsight, play
+from history import EXAMPLE, KEY, Source, assert_close, check_chances, drawn, hindsight, pad, play
+from model import Model, normalized
+from pairs import first_quick
 from scipy import stats
 
 import jaxreplay as jxr
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ops.search import split_rank
 
 
 def assert_frequencies(draws, chances):
@@ -33,17 +36,22 @@ def numbers(sampler, count, priority=None):
 
 
 @pytest.mark.parametrize(
-    "sampler",
-    [
-        jxr.Uniform(),
-        jxr.Prioritized(),
-        jxr.Prioritized(1.0, stratified=False),
-        jxr.GoalRanking(4, 1.0),
-    ],
+    ("sampler", "starts"),
+    first_quick(
+        [
+            (jxr.GoalRanking(4, 1.0), None),
+            (jxr.Prioritized(), jxr.Starts(2, 2)),
+            (jxr.Prioritized(), None),
+            (jxr.Prioritized(1.0, stratified=False), None),
+            (jxr.Uniform(), None),
+            (jxr.Uniform(newest=10), jxr.Starts(2, 2)),
+        ],
+        2,
+    ),
     ids=repr,
 )
-def test_frequencies_after_random_use(sampler):
-    buffer = jxr.Buffer(36, 3, sampler=sampler, hindsight=hindsight())
+def test_frequencies_after_random_use(sampler, starts):
+    buffer = jxr.Buffer(36, 3, sampler=sampler, hindsight=hindsight(), starts=starts)
     for state, model in itertools.islice(play(buffer, seed=2), 2, None, 9):
         batch = buffer.sample(state, KEY, 40_000, beta=0.8)
         check_chances(buffer, batch, model, beta=0.8)
@@ -55,7 +63,7 @@ def test_frequencies_after_random_use(sampler):
             assert_frequencies(batch.relabeled.tolist(), {True: 3, False: 1})
 
 
-@pytest.mark.parametrize("strategy", ["future", "episode", "random"])
+@pytest.mark.parametrize("strategy", first_quick(["episode", "future", "random"]))
 def test_goals_are_uniform(strategy):
     buffer = jxr.Buffer(12, 2, hindsight=dataclasses.replace(hindsight(strategy), probability=1))
     *_, (state, model) = play(buffer, seed=3, rounds=8)
@@ -64,6 +72,53 @@ def test_goals_are_uniform(strategy):
     assert_frequencies(
         zip(*drawn(buffer.sample(state, KEY, 40_000), None)[:2], strict=True), chances
     )
+
+
+def test_discounted_goals():
+    relabel = dataclasses.replace(hindsight(), probability=1, discount=0.5)
+    buffer = jxr.Buffer(12, 2, hindsight=relabel)
+    state, model = buffer.init(EXAMPLE), Model(buffer)
+    rows = [source.row() for source in [Source(2, 4)] for _ in range(11)]
+    state = buffer.extend(state, *pad(rows))
+    for row in rows:
+        model.add(row)
+    for discount in (0.0, 0.5, 0.999, 1.0):
+        chances = {}
+        for entry in model.drawable():
+            goals = model.goals(entry, "future")
+            odds = normalized({goal.id: discount**k for k, goal in enumerate(goals)})
+            chances |= {(entry.id, goal): p for goal, p in odds.items() if p}
+        other = dataclasses.replace(
+            buffer, hindsight=dataclasses.replace(relabel, discount=discount)
+        )
+        batch = other.sample(state, KEY, 40_000)
+        assert_frequencies(zip(*drawn(batch, None)[:2], strict=True), chances)
+
+
+@pytest.mark.parametrize("envs", [70, 5000])
+def test_every_rank_finds_its_ring(envs):
+    counts = np.random.default_rng(0).integers(0, 3, envs, np.int32)
+    group, rank = jax.jit(split_rank)(np.arange(counts.sum(), dtype=np.int32), counts)
+    expected = [(env, i) for env, count in enumerate(counts) for i in range(count)]
+    assert list(zip(group.tolist(), rank.tolist(), strict=True)) == expected
+
+
+def test_each_minibatch_is_stratified_and_normalized_on_its_own():
+    buffer, state = numbers(jxr.Prioritized(1.0, 1.0, 0.0), 4, [1, 1, 2, 4])
+    batch = buffer.sample(state, KEY, (50, 8))
+    assert (np.sort(batch.data) == np.array([[0, 1, 2, 2, 3, 3, 3, 3]])).all()
+    assert len(set(map(tuple, batch.data.tolist()))) > 4
+    assert (buffer.sample(state, KEY, (5, 10, 2)).weight.max(-1) == 1).all()
+
+
+def test_noise_differs_between_the_turns_of_a_loop():
+    def run(draw):
+        noise = Noise.of(KEY, (3,))
+        return jax.lax.scan(lambda _, i: (None, draw(noise, i)), None, jnp.arange(4))[1]
+
+    assert len(np.unique(run(lambda noise, i: noise.at(i).bits()))) == 12
+    with pytest.raises(RuntimeError, match=r"would repeat. Use noise.at\(i\)"):
+        run(lambda noise, i: noise.bits())
 
 
 def test_uniform_over_rings_of_unequal_fill():
@@ -140,13 +195,13 @@ def test_zero_and_huge_priorities():
 
 
 def test_noise_is_jaxs_threefry():
-    noise = Noise.of(KEY, 100)._replace(streams=itertools.count(0))
+    noise = Noise.of(KEY, (100,))._replace(streams=itertools.count(0))
     np.testing.assert_array_equal(noise.bits(), jax.random.bits(KEY, (100,)))
 
 
 def test_integers_below_a_bound_are_exact():
     def noise():
-        return Noise.of(KEY, 1000)
+        return Noise.of(KEY, (1000,))
 
     high, low = noise().bits(2).tolist()
     for bound in (0, 1, 3, 2**31 - 1):

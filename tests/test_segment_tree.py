@@ -3,12 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxreplay._ops.segment_tree import SegmentTree
+from jaxreplay._ops.segment_tree import WIDTH, SegmentTree
 
 put = jax.jit(lambda tree, leaf, mass: tree.set((leaf, mass), largest=True))
+find, root = jax.jit(SegmentTree.find), jax.jit(lambda tree: tree.root)
 
 
-@pytest.mark.parametrize("size", [1, 8, 9, 600])
+@pytest.mark.parametrize("size", [1, WIDTH + 1, 70_000])
 @pytest.mark.parametrize("kind", ["sum", "min", "max"])
 def test_root_and_leaves_follow_a_plain_array(kind, size):
     rng, tree, plain = np.random.default_rng(size), SegmentTree.empty(kind, size), np.zeros(size)
@@ -18,16 +19,18 @@ def test_root_and_leaves_follow_a_plain_array(kind, size):
         for i in set(leaf) - {-1}:
             plain[i] = mass[leaf == i].max()
         least = plain[plain > 0].min(initial=np.inf)
-        assert tree.root == {"sum": plain.sum(), "min": least, "max": plain.max()}[kind]
-        assert tree.leaves.tolist() == plain.tolist()
+        assert root(tree) == {"sum": plain.sum(), "min": least, "max": plain.max()}[kind]
+        assert np.array_equal(tree.leaves, plain)
 
 
-def test_find_inverts_the_cumulative_mass():
-    mass = np.random.default_rng(0).integers(0, 4, 700).astype(np.float32)
-    tree = put(SegmentTree.empty("sum", 700), np.arange(700), mass)
+@pytest.mark.parametrize("size", [9, 700, 70_000])
+def test_find_inverts_the_cumulative_mass(size):
+    mass = np.random.default_rng(0).integers(0, 4, size).astype(np.float32)
+    tree = put(SegmentTree.empty("sum", size), np.arange(size), mass)
     low = np.arange(mass.sum(), dtype=np.float32)
-    found = tree.find(low, low + 1, jnp.full((tree.depth, len(low)), 0.5))
-    assert found.tolist() == np.repeat(np.arange(700), mass.astype(int)).tolist()
+    found, masses = find(tree, low, 1.0, jnp.full((tree.depth, len(low)), 0.5))
+    assert found.tolist() == np.repeat(np.arange(size), mass.astype(int)).tolist()
+    assert masses.tolist() == mass[found].tolist()
 
 
 @pytest.mark.parametrize("uniform", [0.0, 1.0])
@@ -35,5 +38,6 @@ def test_a_descent_never_enters_zero_mass(uniform):
     leaf, mass = np.array([70, 71, 300, 301]), np.float32([1e-9, 3e7, 0.1, 1e-30])
     tree = put(SegmentTree.empty("sum", 700), leaf, mass)
     edges = np.float32([-1, 0, 1e-9, 3e7, 3.1e7, np.inf])
-    low, high = (x.ravel() for x in np.meshgrid(edges, edges))
-    assert set(tree.find(low, high, jnp.full((tree.depth, 36), uniform)).tolist()) <= set(leaf)
+    for span in edges[1:]:
+        found, _ = find(tree, edges[:-1], span, jnp.full((tree.depth, 5), uniform))
+        assert set(found.tolist()) <= set(leaf)

@@ -13,18 +13,20 @@ from history import (
     assert_close,
     assert_equal,
     check_counts,
+    check_reads,
     check_rows,
     drawn,
     hindsight,
     play,
 )
 from jax.sharding import AxisType, Mesh
+from pairs import first_quick, slow
 
 import jaxreplay as jxr
 
+pytestmark = [pytest.mark.recent, pytest.mark.devices]
 MESH = Mesh(jax.devices(), "data")
 BUFFERS = {
-    "uniform": jxr.Buffer(40, 8, view=jxr.Sequence(3, 1), storage=COMPACT),
     "prioritized": jxr.Buffer(
         24,
         4,
@@ -32,16 +34,19 @@ BUFFERS = {
         view=jxr.NStep(3, 0.5),
         delay=1,
     ),
+    "uniform": jxr.Buffer(40, 8, view=jxr.Sequence(3, 1), storage=COMPACT),
+    "starts": jxr.Buffer(48, 8, sampler=jxr.Uniform(newest=9), starts=jxr.Starts(2, 2)),
     "ranking": jxr.Buffer(32, 4, sampler=jxr.GoalRanking(3), hindsight=hindsight()),
 }
-each_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+each_buffer = pytest.mark.parametrize("buffer", first_quick(BUFFERS.values()), ids=BUFFERS)
 
 
 @each_buffer
 def test_against_the_model_of_one_big_buffer(buffer):
     sharded = jxr.Sharded(buffer, MESH)
-    for state, model in play(sharded, seed=0, rounds=12):
+    for state, model in play(sharded, seed=0, rounds=14, edits=True):
         check_counts(sharded, state, model)
+        check_reads(sharded, state, model, buffer.view)
         batch = sharded.sample(state, KEY, 2048)
         assert {step for step, _ in check_rows(buffer, batch, model)} == {
             e.id for e in model.drawable()
@@ -63,9 +68,9 @@ def test_against_the_model_of_one_big_buffer(buffer):
 @pytest.mark.parametrize(
     "sampler",
     [
-        jxr.Uniform(),
         jxr.Uniform(replace=False),
-        *(jxr.Prioritized(1.0, 0.5, normalize=n) for n in ("none", "buffer", "batch")),
+        *slow([jxr.Uniform()]),
+        *slow(jxr.Prioritized(1.0, 0.5, normalize=n) for n in ("none", "buffer", "batch")),
     ],
     ids=repr,
 )
@@ -85,7 +90,13 @@ def test_weighted_means_match_one_big_buffer(sampler):
 
 def cycle(sharded, state, step, where, key):
     state = sharded.add(state, step, where)
-    batch = sharded.sample(state, key, 64)
+    batch = sharded.sample(state, key, (2, 32))
+    window = batch.index[..., None].shift(jnp.arange(3))
+    reward = (
+        sharded.read(state, window, view=None).data.reward
+        + batch.data.reward.reshape(2, 32, -1)[..., :1]
+    )
+    state = sharded.rewrite(state, window, {"reward": reward})
     return sharded.update_priorities(state, batch.index, batch.weight), batch
 
 
@@ -113,11 +124,11 @@ def numbers(mesh=MESH):
     return sharded, sharded.extend(sharded.init(0), np.arange(16).reshape(4, 4))
 
 
-@pytest.mark.parametrize("rows", [slice(3), slice(5, 13), slice(None, 0, -1)])
+@pytest.mark.parametrize("rows", first_quick([slice(None, None, -1), slice(3), slice(5, 13)]))
 def test_any_slice_of_an_index_can_be_updated(rows):
     sharded, state = numbers()
     batch = sharded.sample(state, KEY, 16)
-    index, data = jax.tree.map(lambda x: x[rows], (batch.index, batch.data))
+    index, data = batch.index[rows], batch.data[rows]
     state = sharded.update_priorities(state, index, data + 2)
     masses = np.ones(16)
     masses[np.asarray(data)] = np.asarray(data) + 2
@@ -135,7 +146,7 @@ def test_rows_moved_to_another_device_are_dropped_and_counted():
     assert (stats.stale_updates, stats.max_priority) == (16, 1)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", first_quick([AxisType.Explicit, AxisType.Auto]))
 def test_meshes_with_more_axes_and_of_either_type(kind):
     sharded, state = numbers(jax.make_mesh((2, 2), ("model", "data"), (kind, kind)))
     batch = sharded.sample(state, KEY, 16)
@@ -144,6 +155,24 @@ def test_meshes_with_more_axes_and_of_either_type(kind):
     assert_equal(
         np.asarray(sharded.contents(state)[0]), np.arange(16, dtype=np.int32).reshape(4, 4)
     )
+
+
+def test_an_update_inside_grad():
+    sharded, state = numbers()
+    index = sharded.sample(state, KEY, 16).index
+
+    def loss(scale):
+        return scale**2, sharded.update_priorities(state, index, jnp.full(16, scale))
+
+    slope, state = jax.grad(loss, has_aux=True)(3.0)
+    assert (slope, sharded.stats(state).max_priority) == (6, 3)
+
+
+def test_an_epoch_reads_every_device():
+    sharded, state = numbers()
+    order = np.random.default_rng(0).permutation(16)
+    data = sharded.read(state, sharded.locate(state, order)).data
+    assert data.tolist() == np.arange(16).reshape(4, 4).T.ravel()[order].tolist()
 
 
 def test_mistakes():

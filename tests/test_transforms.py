@@ -7,8 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from history import COMPACT, EXAMPLE, KEY, Source, assert_close, assert_equal, hindsight, stack
+from history import (
+    COMPACT,
+    EXAMPLE,
+    KEY,
+    Source,
+    assert_close,
+    assert_equal,
+    enable_x64,
+    hindsight,
+    stack,
+)
 from jax.sharding import PartitionSpec as P
+from pairs import slow
 
 import jaxreplay as jxr
 from jaxreplay._ops.counter import Counter
@@ -23,6 +34,12 @@ BUFFERS = {
     ),
 }
 each_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+
+
+def each_buffer_but_quickly(name):
+    marks = {key: () if key == name else pytest.mark.slow for key in BUFFERS}
+    cases = [pytest.param(BUFFERS[key], marks=marks[key], id=key) for key in BUFFERS]
+    return pytest.mark.parametrize("buffer", cases)
 
 
 def inputs(seed):
@@ -53,14 +70,14 @@ def scan(buffer, inputs, state=None):
     return batches, buffer.contents(state), buffer.stats(state)
 
 
-@each_buffer
+@each_buffer_but_quickly("prioritized")
 def test_scan_under_vmap_over_seeds(buffer):
     seeds = [inputs(0), inputs(1)]
     result = jax.jit(jax.vmap(lambda x: scan(buffer, x)))(stack(seeds))
     assert_close(result, stack([loop(buffer, x) for x in seeds]))
 
 
-@each_buffer
+@each_buffer_but_quickly("distinct")
 def test_cond_under_jit_traces_once(buffer):
     chex.clear_trace_counter()
 
@@ -80,7 +97,9 @@ def test_cond_under_jit_traces_once(buffer):
     assert len({x.unsafe_buffer_pointer() for x in leaves}) == len(leaves)
 
 
-@each_buffer
+@pytest.mark.recent
+@pytest.mark.devices
+@each_buffer_but_quickly(None)
 def test_shard_map(buffer):
     def local(inputs):
         state = jax.lax.pcast(buffer.init(EXAMPLE), "seed", to="varying")
@@ -92,13 +111,15 @@ def test_shard_map(buffer):
     assert_close(run(stack(seeds)), stack([loop(buffer, x) for x in seeds]))
 
 
+@pytest.mark.slow
+@pytest.mark.devices
 def test_pmap():
     buffer, seeds = BUFFERS["prioritized"], [inputs(0), inputs(1)]
     result = jax.pmap(lambda x: scan(buffer, x))(stack(seeds))
     assert_close(result, stack([loop(buffer, x) for x in seeds]))
 
 
-@pytest.mark.parametrize("sampler", [jxr.Prioritized(), jxr.GoalRanking(3)], ids=repr)
+@pytest.mark.parametrize("sampler", slow([jxr.Prioritized(), jxr.GoalRanking(3)]), ids=repr)
 def test_vmap_over_settings(sampler):
     def build(x):
         return jxr.Buffer(
@@ -106,31 +127,31 @@ def test_vmap_over_settings(sampler):
             2,
             sampler=dataclasses.replace(sampler, alpha=x, beta=1 - x, epsilon=x / 2),
             hindsight=jxr.Hindsight(jxr.sparse_reward(4 * x), probability=x),
-            view=jxr.NStep(2, gamma=x),
+            view=jxr.NStep(3, gamma=x, horizon=1 + 2 * x),
         )
 
     result = jax.jit(jax.vmap(lambda x: scan(build(x), inputs(0))))(jnp.array([0.25, 1.0]))
     assert_close(result, stack([loop(build(x), inputs(0)) for x in (0.25, 1.0)]))
 
 
-@each_buffer
+@each_buffer_but_quickly("distinct")
 def test_x64(buffer):
     expected = loop(buffer, inputs(0))
-    with jax.enable_x64():
+    with enable_x64():
         result = jax.jit(scan)(buffer, inputs(0))
         assert result[0].data.reward.dtype == np.float64
         assert_close(result, expected)
 
 
-@each_buffer
+@each_buffer_but_quickly("prioritized")
 def test_counters_started_near_overflow(buffer):
     state = buffer.init(EXAMPLE)
     near = Counter(jnp.full(2, 2**32 - 3, jnp.uint32), jnp.zeros(2, jnp.uint32))
     storage = state.storage
     if buffer.storage:
-        frames = {k: dataclasses.replace(f, clock=near.low) for k, f in storage.frames.items()}
+        frames = tuple(frames._replace(clock=near.low) for frames in storage.frames)
         storage = storage._replace(frames=frames)
-    late = state._replace(ring=dataclasses.replace(state.ring, clock=near), storage=storage)
+    late = state._replace(ring=state.ring._replace(clock=near), storage=storage)
     (batches, contents, stats), expected = loop(buffer, inputs(0), late), loop(buffer, inputs(0))
     assert_equal(batches._replace(index=None), expected[0]._replace(index=None))
     assert_equal((contents, stats.stale_updates), (expected[1], expected[2].stale_updates))
@@ -151,7 +172,7 @@ def test_the_old_state_stays_valid():
     assert buffer.contents(old)[0].tolist() == [1, 0]
 
 
-@each_buffer
+@each_buffer_but_quickly("prioritized")
 def test_an_empty_buffer_needs_no_cond(buffer):
     state = buffer.init(EXAMPLE)
     with jax.debug_nans():
@@ -167,3 +188,48 @@ def test_other_kinds_of_key(key):
     assert set(
         buffer.sample(buffer.extend(buffer.init(0), np.arange(3)), key, 50).data.tolist()
     ) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+def test_gradients_pass_through_what_is_stored(dtype):
+    buffer = jxr.Buffer(4)
+
+    def total(x):
+        steps = {"x": x, "y": x[:, 0], "flag": np.ones(4, bool)}
+        state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+        data = buffer.read(state, buffer.locate(state, np.array([1, 1, 3]))).data
+        return (3 * data["x"].sum() + data["y"].sum()).astype(float)
+
+    assert jax.grad(total)(jnp.ones((4, 2), dtype)).tolist() == [[0, 0], [8, 6], [0, 0], [4, 3]]
+
+
+def test_buffers_built_alike_are_equal_and_take_a_traced_threshold():
+    def build(threshold):
+        return jxr.Buffer(4, hindsight=jxr.Hindsight(jxr.sparse_reward(threshold), probability=1.0))
+
+    assert build(0.5) == build(0.5) != build(2.0) and hash(build(0.5)) == hash(build(0.5))
+    obs = {"achieved_goal": np.float32([0, 1]), "desired_goal": np.zeros(2)}
+    steps = jxr.Transition(obs, *np.zeros((2, 2)), obs, *np.zeros((2, 2)))
+    state = build(0.5).extend(build(0.5).init(jax.tree.map(lambda x: x[0], steps)), steps)
+    with jax.checking_leaks():
+        worst = jax.jit(lambda x: build(x).sample(state, KEY, 50).data.reward.min())
+        assert (worst(0.5), worst(2.0)) == (-1, 0)
+
+
+@pytest.mark.recent
+@pytest.mark.devices
+@pytest.mark.parametrize("name", slow(["prioritized", "ranking"]))
+def test_explicitly_sharded_steps_and_seeds(name):
+    buffer, seeds = BUFFERS[name], [inputs(0), inputs(1)]
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    expected = [loop(buffer, x) for x in seeds]
+
+    def placed(tree, *spec):
+        return jax.device_put(tree, jax.NamedSharding(mesh, P(*spec)))
+
+    steps = *placed(seeds[0][:2], None, "x"), seeds[0][2]
+    assert_close(loop(buffer, steps), expected[0])
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(scan)(buffer, placed(steps[:2], None, "x") + steps[2:]), expected[0])
+        run = jax.jit(jax.vmap(lambda x: scan(buffer, x)))
+        assert_close(run(placed(stack(seeds), "x")), stack(expected))

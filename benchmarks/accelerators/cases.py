@@ -25,9 +25,15 @@ def image(*shape: int) -> jxr.Transition:
 VECTOR = step(np.zeros(17, np.float32))
 DISCRETE = step(np.zeros(4, np.float32), np.int32(0))
 _GOAL = np.zeros(3, np.float32)
-GOALS = step({"observation": np.zeros(244, np.float32), "achieved_goal": _GOAL, "desired_goal": _GOAL})
+GOALS = step(
+    {"observation": np.zeros(244, np.float32), "achieved_goal": _GOAL, "desired_goal": _GOAL}
+)
 MIXED = step(
-    {"flags": np.zeros((10, 10, 7), bool), "half": np.zeros(64, jnp.bfloat16), "ids": np.zeros(2, np.int16)}
+    {
+        "flags": np.zeros((10, 10, 7), bool),
+        "half": np.zeros(64, jnp.bfloat16),
+        "ids": np.zeros(2, np.int16),
+    }
 )
 PRIORITIZED, HINDSIGHT = jxr.Prioritized(), jxr.Hindsight(jxr.sparse_reward(0.05))
 THREE_TREES = jxr.Prioritized(normalize="buffer", initial="max_stored")

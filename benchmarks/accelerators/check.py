@@ -16,7 +16,7 @@ from cases import CASES, SCRATCH, TURNS, Case
 import jaxreplay as jxr
 
 PLATFORMS = "gpu", "tpu"
-GROWTH = 2**20  # bytes of scratch that a fourfold capacity may add, as its tree is deeper
+GROWTH = 2**20  # bytes of scratch that a fourfold capacity may add, if its trees are deeper
 
 
 def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
@@ -26,30 +26,43 @@ def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
         memory: Any = compiled.memory_analysis()
         counts["held"] = memory.alias_size_in_bytes
         counts["scratch"] = max(counts["scratch"], memory.temp_size_in_bytes)
-        counts["operations"].append(compilers.operations(compiled) // (TURNS if name == "scan" else 1))
+        counts["operations"].append(
+            compilers.operations(compiled) // (TURNS if name == "scan" else 1)
+        )
         counts["misses"] += jxr.find_copies(compiled, shapes[0])
-    small = compilers.compiled_for(target, *case.programs(case.capacity // 4)["scan"])
+    growth = 0
+    if case.parts:  # the plain buffers differ in nothing that could grow
+        small: Any = compilers.compiled_for(target, *case.programs(case.capacity // 4)["scan"])
+        growth = memory.temp_size_in_bytes - small.memory_analysis().temp_size_in_bytes
     limits = {
         "scratch": (counts["scratch"], SCRATCH),
-        "growth of scratch": (memory.temp_size_in_bytes - small.memory_analysis().temp_size_in_bytes, GROWTH),
+        "growth of scratch": (growth, GROWTH),
         "held": (counts["held"], case.held),
         "operations": (max(counts["operations"]), case.launches if platform == "gpu" else None),
     }
-    counts["misses"] += [f"{what} is {x:,}, over {most:,.0f}" for what, (x, most) in limits.items() if most and x > most]
+    counts["misses"] += [
+        f"{what} is {x:,}, over {most:,.0f}"
+        for what, (x, most) in limits.items()
+        if most and x > most
+    ]
     return counts
 
 
 def report(names: list[str], only: str) -> int:
     command = ["unshare", "--map-root-user", "--net", sys.executable, __file__, "--only", only]
     workers = [
-        subprocess.Popen([*command, "--platform", x], stdout=subprocess.PIPE, env=compilers.environment())
+        subprocess.Popen(
+            [*command, "--platform", x], stdout=subprocess.PIPE, env=compilers.environment()
+        )
         for x in PLATFORMS
     ]
     outputs = [worker.communicate()[0] for worker in workers]
     if any(worker.returncode for worker in workers):
         return 1
     gpu, tpu = map(json.loads, outputs)
-    print("| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | Held on the TPU |")
+    print(
+        "| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | Held on the TPU |"
+    )
     print("| --- |" + " --: |" * 6)
     for name in names:
         launches = *gpu[name]["operations"], CASES[name].launches or ""

@@ -57,7 +57,7 @@ class Blocks(NamedTuple):
 def opened(folder: Path) -> Iterator[Blocks]:
     """Orbax reads some characters of a path as patterns or as a URL's, so it gets a plain link."""
     ocp = require("orbax.checkpoint", "checkpoint")
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    handler = ocp.PyTreeCheckpointHandler()
     with tempfile.TemporaryDirectory() as plain, ocp.Checkpointer(handler) as checkpointer:
         (link := Path(plain, "blocks")).symlink_to(folder, target_is_directory=True)
         yield Blocks(link, checkpointer)

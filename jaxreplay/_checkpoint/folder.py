@@ -51,7 +51,8 @@ def new_generation(path: Path) -> Iterator[Path]:
         number = max((int(match[1]) for match in names if match), default=0) + 1
         generation = path / f"jaxreplay-data-{number}"
         together(lambda: None)  # all have chosen the number
-        on_first(lambda: (_sweep(path), generation.mkdir()))
+        on_first(lambda: _sweep(path))
+        on_first(generation.mkdir)
         try:
             yield generation
         except Exception:

@@ -17,6 +17,7 @@ from jaxreplay._core.types import Array, PyTree, Scalar
 from jaxreplay._ops.dtypes import is_key
 
 Numbers = ArrayLike | Sequence[Any]
+NOT_IN_JIT = "Stateful cannot be used inside jit or scan. Use the Buffer's methods."
 
 
 def detached(value: Any) -> Any:
@@ -136,7 +137,7 @@ def index(value: Any) -> Index:
 
 def untraced(tree: PyTree) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
-        raise TypeError("Stateful cannot be used inside jit or scan. Use the Buffer's methods.")
+        raise TypeError(NOT_IN_JIT)
 
 
 def instance(name: str, value: Any, kind: type, source: str) -> None:

@@ -48,12 +48,11 @@ class Index:
         )
 
     def __getitem__(self, rows: Any) -> "Index":
-        parts = rows if isinstance(rows, tuple) else (rows,)
-        kept = [x is ... or (isinstance(x, slice) and x == slice(None)) for x in parts]
-        stays = all(kept[: len(self.drawn or ())]) and all(
-            keep or x is None for keep, x in zip(kept, parts, strict=True)
+        picked, lead = jax.tree.map(lambda x: x[rows], self), self.shape[: len(self.drawn or ())]
+        stays = picked.shape[: len(lead)] == lead and all(
+            x is None or x is ... or (isinstance(x, slice) and x == slice(None))
+            for x in (rows if isinstance(rows, tuple) else (rows,))
         )
-        picked = jax.tree.map(lambda x: x[rows], self)
         return dataclasses.replace(picked, drawn=self.drawn if stays else None)
 
     def __len__(self) -> int:

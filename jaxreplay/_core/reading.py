@@ -9,17 +9,24 @@ import jax.numpy as jnp
 from jaxreplay._core import checks
 from jaxreplay._core.index import Index
 from jaxreplay._core.parts import Parts, check_tracked
+from jaxreplay._core.ring import Ring
 from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree, Scalar, Transition
 from jaxreplay._ops.arrays import NOWHERE, after, nonzero, take, zero_unless
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.search import split_rank
 from jaxreplay._samplers.base import Draw, GoalSampler, Sampler
+from jaxreplay._storage.base import Storage
 from jaxreplay._views.base import Window
 
 
 def stored(parts: Parts, state: State, slot: Array) -> PyTree:
-    return state.layout.value.spec.unpack(parts.storage.read(state.storage, state.ring, slot))
+    return state.layout.value.spec.unpack(_read(parts.storage, state.storage, state.ring, slot))
+
+
+@jax.jit  # views read many times, and this traces it once
+def _read(storage: Storage, held: Any, ring: Ring, slot: Array) -> PyTree:
+    return storage.read(held, ring, slot)
 
 
 def find(parts: Parts, state: State, index: Index) -> Array:

@@ -126,9 +126,10 @@ class Ring(NamedTuple):
 
     def advance(self, taken: Array, ends: Array | None, incoming: PyTree) -> tuple["Ring", Write]:
         """Make room for the rows that are `taken`, once all that is `incoming` is computed."""
-        added = count(taken, 0)
+        # A head is never negative. Going through it makes one kernel of the ring's updates.
+        added = count(taken, 0) + jnp.minimum(after(self.head, incoming), 0)
         ring = self._replace(
-            head=(after(self.head, incoming) + added) % self.length,
+            head=(self.head + added) % self.length,
             size=jnp.minimum(self.size + added, self.length),
             clock=self.clock.plus(added),
         )

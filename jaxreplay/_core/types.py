@@ -70,7 +70,7 @@ class Batch(NamedTuple):
     """
 
     data: PyTree
-    index: Index
+    index: Index  # type: ignore[assignment]  # it hides tuple.index
     probability: Array
     weight: Array
     mask: Array

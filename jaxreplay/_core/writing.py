@@ -80,16 +80,23 @@ def add(
         state = _tally(state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen[-1])
     else:
         priority = None
-    state = state._replace(ring=ring, storage=storage)
-    return _follow(parts, state, write, parts.storage.evicted(storage, ring, time), priority)
+    if (evicted := parts.storage.evicted(storage, ring, time)) is not None:
+        ring = ring.without(evicted)
+    drawable, entered = parts.steps(state._replace(ring=ring)).follow(write)
+    change = Change(write, entered, evicted, priority, state.largest)
+    sampler = parts.sampler.add(state.sampler, drawable, change)
+    return _with(state, drawable)._replace(storage=storage, sampler=sampler)
 
 
 def pop(parts: Parts, state: State, *, length: int) -> tuple[State, PyTree, Array]:
     steps, mask = reading.contents(parts, state, length=length)
-    no = jnp.zeros((1, parts.envs), bool)
-    nowhere = jnp.full(no.shape, NOWHERE, jnp.int32)
-    oldest = after(state.ring.oldest(min(length, parts.length)), steps)
-    return _follow(parts, state, Write(no, nowhere, nowhere, no), oldest, None), steps, mask
+    oldest = after(state.ring.oldest(min(length, parts.length)), steps, state.sampler)
+    state = state._replace(ring=state.ring.without(oldest))
+    # To the sampler this is a write of nothing, which must come after all reads as any write does.
+    nowhere, no = jnp.minimum(oldest[:1], NOWHERE), jnp.zeros((1, parts.envs), bool)
+    change = Change(Write(no, nowhere, nowhere, no), nowhere, oldest, None, state.largest)
+    sampler = parts.sampler.add(state.sampler, parts.steps(state), change)
+    return state._replace(sampler=sampler), steps, mask
 
 
 def end_episodes(parts: Parts, state: State, where: Array | None) -> State:
@@ -123,7 +130,10 @@ def update(parts: Parts, state: State, index: Index, priority: Array, where: Arr
     accepted &= real & finite
     fault = jnp.where(real, jnp.where(finite, jnp.where(held, 0, _STALE), _NONFINITE), 0)
     slot, priority, fault = once(
-        jnp.where(accepted, slot, NOWHERE), jnp.where(accepted, priority, 0), jnp.int32(fault), after=state.sampler
+        jnp.where(accepted, slot, NOWHERE),
+        jnp.where(accepted, priority, 0),
+        jnp.int32(fault),
+        after=state.sampler,
     )
     change = Update(slot, priority, index.goal)
     state = state._replace(sampler=parts.sampler.update(state.sampler, steps, change))
@@ -145,17 +155,6 @@ def rewrite(parts: Parts, state: State, index: Index, values: PyTree, where: Arr
     values = {name: x.reshape(slot.size, *x.shape[slot.ndim :]) for name, x in values.items()}
     slot = after(last_of_each(slot.ravel()), values)
     return state._replace(storage=parts.storage.rewrite(state.storage, slot, values))
-
-
-def _follow(
-    parts: Parts, state: State, write: Write, evicted: Array | None, priority: Array | None
-) -> State:
-    """Tell all that depends on the ring of a write to it, and of steps that leave early."""
-    if evicted is not None:
-        state = state._replace(ring=state.ring.without(evicted))
-    steps, entered = parts.steps(state).follow(write)
-    change = Change(write, entered, evicted, priority, state.largest)
-    return _with(state, steps)._replace(sampler=parts.sampler.add(state.sampler, steps, change))
 
 
 def _with(state: State, steps: Drawable) -> State:

@@ -10,9 +10,10 @@ import numpy as np
 from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
 from jaxreplay._core.engine import engine_of
-from jaxreplay._core.spec import named_leaves
+from jaxreplay._core.spec import Spec, named_leaves
 from jaxreplay._core.state import State
 from jaxreplay._core.types import PyTree
+from jaxreplay._host.signals import SignalsHeld
 from jaxreplay._host.staging import Record, chunks, form_of, recorder
 from jaxreplay._ops.dtypes import is_key
 from jaxreplay._wrappers.sharded import Sharded
@@ -44,7 +45,8 @@ class Intake:
         arrays = list(map(np.asarray, leaves))
         kind = method, structure, *[(array.shape, array.dtype) for array in arrays]
         if (record := self.recorders.get(kind)) is None:
-            record = self.recorders[kind] = self._recorder(method, arguments, arrays)
+            with SignalsHeld():  # a handler could not use the buffer while this traces
+                record = self.recorders[kind] = self._recorder(method, arguments, arrays)
         return record(arrays)
 
     def blocks(self, steps: PyTree, where: Any, priority: Any) -> list[tuple[Any, ...]]:
@@ -58,7 +60,8 @@ class Intake:
             if time in self.lengths or not all(map(_is_readable, leaves)):
                 return [arguments]
         arguments = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), arguments)
-        self._check_block(*_shapes(arguments))
+        with SignalsHeld():
+            _check_block(self.spec, self.parts.num_envs, *_shapes(arguments))
         if where is None:
             arguments = arguments[0], np.ones((time, *self.parts.axes.values()), bool), arguments[2]
         return chunks(arguments)
@@ -77,7 +80,7 @@ class Intake:
     def _recorder(self, method: str, arguments: tuple[Any, ...], arrays: list[Any]) -> Any:
         canonical = jax.dtypes.canonicalize_dtype
         if method == "update_priorities":
-            index, priority, where = jax.tree.structure(arguments).unflatten(arrays)
+            index, priority, where = jax.tree.unflatten(jax.tree.structure(arguments), arrays)
             jax.eval_shape(self.buffer.update_priorities, self.shapes, index, priority, where)
             dtypes = [x.dtype for x in jax.tree.leaves(index)] + [canonical(float)]
             dtypes += [np.dtype(bool)] * (where is not None)
@@ -100,16 +103,13 @@ class Intake:
         )
         return recorder(form, names, arrays, filler)
 
-    @functools.cached_property
-    def _check_block(self) -> Any:
-        @functools.lru_cache(64)
-        def check(structure: Any, leaves: tuple[Any, ...]) -> None:
-            def added(*arguments: Any) -> None:
-                checks.added(self.spec, *arguments, self.parts.axes, True)  # type: ignore[call-arg]
 
-            jax.eval_shape(added, *structure.unflatten(leaves))
-
-        return check
+@functools.lru_cache(64)
+def _check_block(spec: Spec, envs: int | None, structure: Any, leaves: tuple[Any, ...]) -> None:
+    """Before it is padded, so that an error gives the caller's shapes."""
+    axes = {} if envs is None else {"num_envs": envs}
+    check = functools.partial(checks.added, spec, axes=axes, has_time=True)
+    jax.eval_shape(lambda *arguments: check(*arguments)[0], *structure.unflatten(leaves))
 
 
 def _has_arrays(arguments: PyTree) -> bool:

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
 from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree
 from jaxreplay._host.signals import SignalsHeld
 from jaxreplay._host.staging import Record, groups
+from jaxreplay._ops.compat import current_trace
 from jaxreplay._ops.platform import small_program_options
 from jaxreplay._wrappers.sharded import Sharded
 
@@ -36,6 +38,8 @@ class Owner:
     Whatever is raised at whatever moment, the two together hold each write once.
     """
 
+    state: State
+
     def __init__(self, buffer: Buffer | Sharded, state: State, previous: "Owner | None") -> None:
         others = [other for other in list(_OWNERS) if other is not previous]
         if any(other.state.ring.head is state.ring.head for other in others):
@@ -43,6 +47,7 @@ class Owner:
         self.buffer, self.state = buffer, state
         self.platform = next(iter(state.ring.head.devices())).platform
         self.waiting: list[Record] = []
+        self.trace = current_trace()
         self.programs: dict[Any, Any] = {}
         self.batch_bytes: dict[Any, int] = {}
         if previous and previous.buffer is buffer:
@@ -61,7 +66,7 @@ class Owner:
         waiting.append(record)
 
     def read(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with SignalsHeld():
+        with self._undisturbed():
             self._flush()
             with _expected():
                 return function(self.state, *arguments, **options)
@@ -73,7 +78,7 @@ class Owner:
         if (program := self.programs.get((method, static))) is None:
             function = functools.partial(_call, self.buffer, method, static)
             program = self.programs[method, static] = jax.jit(function, donate_argnums=0)
-        with SignalsHeld():
+        with self._undisturbed():
             self._flush()
             for arguments in calls:
                 with _expected():
@@ -82,9 +87,9 @@ class Owner:
     def sample(self, key: int, shape: tuple[int, ...], beta: Any, options: dict[str, Any]) -> Batch:
         draw = shape, beta is not None, jax.tree.structure(options) if options else None
         is_new = draw not in self.batch_bytes
-        size = self._measure(shape, options) if is_new else self.batch_bytes[draw]
         words = struct.pack("=IIf", key & 0xFFFFFFFF, key >> 32, 0 if beta is None else beta)
-        with SignalsHeld():
+        with self._undisturbed():
+            size = self._measure(shape, options) if is_new else self.batch_bytes[draw]
             if size > _SMALL_BATCH:
                 self._flush()
             batch: Batch = self._run((*draw, size <= _ONE_THREAD), words, options)
@@ -92,6 +97,11 @@ class Owner:
             jax.block_until_ready(batch)
             self.batch_bytes[draw] = size
         return batch
+
+    def _undisturbed(self) -> SignalsHeld:
+        if current_trace() != self.trace:  # the state would become a tracer
+            raise TypeError(checks.NOT_IN_JIT)
+        return SignalsHeld()
 
     def _flush(self) -> None:
         if self.waiting:

@@ -17,29 +17,32 @@ class SignalsHeld:
 
     def __init__(self) -> None:
         self.handlers: dict[int, Any] = {}
-        self.waiting: dict[int, Any] | None = None
+        self.waiting: dict[int, Any] = {}
 
     def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
+            return
+        try:
             for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
                 if callable(handler):
                     self.handlers[number] = handler
-                    _signal.signal(number, self._receive)
-        self.waiting = {}
+                    _signal.signal(number, self.waiting.__setitem__)
+        except BaseException:  # from a handler that was not yet swapped
+            self.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
-        waiting, self.waiting = self.waiting, None
         try:
-            for number, handler in self.handlers.items():
-                _signal.signal(number, handler)
+            self._restore()
+        except BaseException:  # from a handler that was already back
+            self._restore()
+            raise
         finally:
-            if waiting:
+            if self.waiting:
                 with contextlib.ExitStack() as calls:  # runs all, also if one raises
-                    for number, frame in reversed(waiting.items()):
+                    for number, frame in reversed(self.waiting.items()):
                         calls.callback(self.handlers[number], number, frame)
 
-    def _receive(self, number: int, frame: Any) -> None:
-        if self.waiting is None:  # while handlers are being swapped, or if that was cut short
-            self.handlers[number](number, frame)
-        else:
-            self.waiting[number] = frame
+    def _restore(self) -> None:
+        for number, handler in self.handlers.items():
+            _signal.signal(number, handler)

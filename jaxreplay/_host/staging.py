@@ -38,7 +38,7 @@ class Form:
         """The numbers of the leaves that go as words, as bytes after those, and on their own."""
         parts: dict[int, list[int]] = {4: [], 1: [], 0: []}
         for number, (shape, dtype) in enumerate(self.leaves):
-            fits = dtype.kind in "biuf" and dtype.itemsize in parts and math.prod(shape)
+            fits = dtype.kind in "biuf" and dtype.itemsize in parts
             parts[dtype.itemsize if fits and self._bytes(number) <= _SMALL else 0].append(number)
         return parts[4], parts[1], parts[0]
 

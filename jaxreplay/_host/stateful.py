@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._checkpoint.io import save
@@ -57,6 +56,10 @@ class Stateful:
             in their steps, priorities and `beta`.
         limit: A `RateLimit`, to keep actor threads and a learner in step.
     """
+
+    _owner: Owner
+    _intake: Intake
+    _balance: Balance | None
 
     def __init__(
         self,
@@ -108,7 +111,7 @@ class Stateful:
     @property
     def key(self) -> Array:
         """The key for the next `sample`, as two uint32. Save it with the state to resume."""
-        return jnp.array([self._key & 0xFFFFFFFF, self._key >> 32], jnp.uint32)
+        return jax.device_put(np.array([self._key & 0xFFFFFFFF, self._key >> 32], np.uint32))
 
     @key.setter
     def key(self, key: Array) -> None:
@@ -298,7 +301,7 @@ class Stateful:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._placement, self._delivery = placement, Delivery(placement.output, prefetch)
-        self._balance, self._closed = limit and Balance(limit), False
+        self._balance, self._closed = Balance(limit) if limit else None, False
 
     def _own(self, buffer: Buffer | Sharded, state: State) -> None:
         parts, previous = engine_of(buffer).parts, getattr(self, "_owner", None)

@@ -72,4 +72,4 @@ def join(parts: list[Array]) -> Array:
     return lax.bitcast_convert_type(jnp.concatenate(words, -1), parts[0].dtype)
 
 
-join.defjvp(lambda parts, dots: (join(*parts), jnp.concatenate(*dots, -1)))
+join.defjvp(lambda parts, dots: (join(parts[0]), jnp.concatenate(dots[0], -1)))

@@ -160,7 +160,7 @@ def _row(nodes: Array, row: Array) -> Array:
         nodes,
         row,
         default=lambda nodes, row: take(nodes.reshape(-1, WIDTH), row),
-        tpu=lambda nodes, row: take_rows(nodes.reshape(-1, TILE), row, WIDTH),
+        tpu=lambda nodes, row: take_rows(nodes.reshape(-1, TILE), row, WIDTH, TILE),
     )
 
 

@@ -1,10 +1,12 @@
 """Rows of leaves, in a layout that every platform reads and writes in place.
 
 A TPU tiles an array's last axis by 128, and copies an array whose shape or dtype does not suit
-that. So rows lie side by side in lines of a multiple of 128 lanes. An image of bytes has four
-lines to itself, which a TPU packs into one of words.
+that. So rows lie side by side in blocks, and each block fills whole lines of 128 lanes. An image
+of bytes is instead four lines of its own, which a TPU packs into one of words. A CPU or a GPU sees
+either as an array of blocks, at no cost.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -21,18 +23,20 @@ from jaxreplay._ops.lanes import decode, encode
 from jaxreplay._ops.static import Static, static
 
 TILE = 128
-_SLACK = 9 / 8  # the most that a line may take, over what its rows need
+_SLACK = 9 / 8  # the most that a block may take, over what its rows need
+_IMAGE_SLACK = 1.24
 
 
 class _Layout(NamedTuple):
     leaves: tuple[jax.ShapeDtypeStruct, ...]
     width: int  # lanes per row
+    block: int  # lanes per block
 
 
 class Table(NamedTuple):
     """Indices may have any shape, and `NOWHERE` is never written."""
 
-    lines: Array  # [lines, lanes]; [rows] if a row is one lane; [rows, 4, lanes] for images
+    lines: Array  # [lines, TILE]; [rows] if a row is one lane; [rows, 4, lanes] for images
     layout: Static[_Layout]
 
     @classmethod
@@ -41,17 +45,22 @@ class Table(NamedTuple):
         likes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
         if len(likes) == 1 and likes[0].dtype.itemsize == 1:
             size, lanes = likes[0].size, -(-likes[0].size // (4 * TILE)) * TILE
-            if 4 * lanes < 1.24 * size:
-                return cls(jnp.zeros((rows, 4, lanes), jnp.uint8), static(_Layout(likes, size)))
+            if 4 * lanes < _IMAGE_SLACK * size:
+                layout = _Layout(likes, size, 4 * lanes)
+                return cls(jnp.zeros((rows, 4, lanes), jnp.uint8), static(layout))
         row = jax.eval_shape(lambda *x: encode(x, ()), *likes)
-        (width,), shape = row.shape, (rows,)
-        lengths = itertools.count(-(-width // TILE) * TILE, TILE)
-        lanes = next(n for n in lengths if n <= n // width * width * _SLACK)
-        lines = jnp.zeros(shape if width == 1 else (-(-rows // (lanes // width)), lanes), row.dtype)
-        return cls(lines, static(_Layout(likes, width)))
+        if (width := row.size) == 1:
+            return cls(jnp.zeros(rows, row.dtype), static(_Layout(likes, 1, 1)))
+        sizes = itertools.count(-(-width // TILE) * TILE, TILE)
+        block = next(n for n in sizes if n <= n // width * width * _SLACK)
+        lines = -(-rows // (block // width)) * block // TILE
+        return cls(jnp.zeros((lines, TILE), row.dtype), static(_Layout(likes, width, block)))
 
     def read(self, index: Array) -> list[Array]:
-        return self.decode(self.get(index))
+        rows, likes = self.get(index), self.layout.value.leaves
+        if self.lines.ndim == 3:
+            return [from_bits(rows.reshape(index.shape + likes[0].shape), likes[0].dtype)]
+        return decode(rows, likes)
 
     def write(self, index: Array, leaves: Sequence[Array]) -> "Table":
         return self.set(index, self.encode(leaves))
@@ -61,71 +70,72 @@ class Table(NamedTuple):
         lead = leaves[0].shape[: leaves[0].ndim - self.layout.value.leaves[0].ndim]
         return bits(leaves[0]).reshape(*lead, -1) if self.lines.ndim == 3 else encode(leaves, lead)
 
-    def decode(self, rows: Array) -> list[Array]:
-        likes = self.layout.value.leaves
-        if self.lines.ndim == 3:
-            return [from_bits(rows.reshape(rows.shape[:-1] + likes[0].shape), likes[0].dtype)]
-        return decode(rows, likes)
-
     def get(self, index: Array) -> Array:
-        return take_rows(self.lines, index, self.layout.value.width)
+        if self.lines.ndim == 1:
+            return take(self.lines, index)[..., None]
+        return take_rows(self.lines, index, *self.layout.value[1:])
 
     def set(self, index: Array, rows: Array) -> "Table":
-        lines, width = self.lines, self.layout.value.width
-        if lines.ndim == 1:
-            return self._replace(lines=put(lines, index, rows[..., 0]))
+        if self.lines.ndim == 1:
+            return self._replace(lines=put(self.lines, index, rows[..., 0]))
+        _, width, block = self.layout.value
 
         def by_window(lines: Array, index: Array, rows: Array) -> Array:
-            flat = lines.reshape(len(lines), -1)
-            return put(flat, _place(flat, index, width), rows, width).reshape(lines.shape)
+            blocks = put(lines.reshape(-1, block), _place(index, width, block), rows, width)
+            return blocks.reshape(lines.shape)
 
         def on_tpu(lines: Array, index: Array, rows: Array) -> Array:
             """There, a scatter of windows is a loop, but one of lines or of single lanes is not."""
-            if (spare := math.prod(lines.shape[1:]) - width) < width:
-                rows = jnp.pad(rows, [(0, 0)] * index.ndim + [(0, spare)])
-                return put(lines, index, rows.reshape(index.shape + lines.shape[1:]))
+            if block < 2 * width:
+                at = _lines_of(lines, index, block)
+                rows = jnp.pad(rows, [(0, 0)] * index.ndim + [(0, block - width)])
+                return put(lines, at, rows.reshape(at.shape + lines.shape[1:]))
             lane = lax.broadcasted_iota(jnp.int32, rows.shape, index.ndim)
             return put(lines, self.cell(index[..., None], lane), rows)
 
-        lines = platform.choose(lines, index, rows, default=by_window, tpu=on_tpu)
+        lines = platform.choose(self.lines, index, rows, default=by_window, tpu=on_tpu)
         return self._replace(lines=lines)
 
     def cell(self, index: Array, lane: Array) -> tuple[Array, ...]:
-        """Where in `lines` one lane of a row lies."""
+        """Where in `lines` one lane of a row lies. Not for images."""
         if self.lines.ndim == 1:
             return (index,)
-        line, start = _place(self.lines, index, self.layout.value.width)
-        return line, start + lane
+        _, width, block = self.layout.value
+        number, start = _place(index, width, block)
+        line, lane = jnp.divmod(start + lane, TILE)
+        return jnp.where(index < 0, index, number * (block // TILE) + line), lane
 
 
-def take_rows(lines: Array, index: Array, width: int) -> Array:
-    """`[..., width]`, from `lines` that hold such rows side by side."""
-    if lines.ndim == 1:
-        return take(lines, index)[..., None]
+@functools.partial(jax.jit, static_argnums=(2, 3))  # traced once for each shape
+def take_rows(lines: Array, index: Array, width: int, block: int) -> Array:
+    """`[..., width]`, from `lines` whose blocks hold such rows side by side."""
 
     def by_window(lines: Array, index: Array) -> Array:
-        flat = lines.reshape(len(lines), -1)
-        return take(flat, _place(flat, index, width), width)
+        return take(lines.reshape(-1, block), _place(index, width, block), width)
 
     def on_tpu(lines: Array, index: Array) -> Array:
-        """Reads whole lines, and moves each row to the front by shifts of powers of 2."""
-        per_line = math.prod(lines.shape[1:]) // width
-        line, number = jnp.divmod(jnp.maximum(index, 0), per_line)
-        rows = take(lines, line).reshape(*index.shape, -1)
-        for bit in range((per_line - 1).bit_length()):
-            moves = (number >> bit & 1 == 1)[..., None]
-            rest = rows[..., width << bit :]
-            rest = jnp.pad(rest, [(0, 0)] * index.ndim + [(0, width << bit)])
-            rows = jnp.where(moves, rest, rows)
+        """Reads whole blocks, and moves each row to the front by shifts of powers of 2."""
+        number, place = jnp.divmod(jnp.maximum(index, 0), block // width)
+        rows = take(lines, _lines_of(lines, number, block)).reshape(*index.shape, block)
+        for bit in range((block // width - 1).bit_length()):
+            rest = jnp.pad(rows[..., width << bit :], [(0, 0)] * index.ndim + [(0, width << bit)])
+            rows = jnp.where((place >> bit & 1 == 1)[..., None], rest, rows)
         return rows[..., :width]
 
     return platform.choose(lines, index, default=by_window, tpu=on_tpu)
 
 
-def _place(lines: Array, index: Array, width: int) -> tuple[Array, Array]:
-    """A row's line and first lane. A negative index gives one that is negative."""
-    per_line = jnp.int32(lines.shape[1] // width)
-    if lines.shape[1] < 2 * width:
+def _place(index: Array, width: int, block: int) -> tuple[Array, Array]:
+    """A row's block and its first lane there. A negative index gives a negative block."""
+    if block < 2 * width:
         return index, jnp.zeros_like(index)
-    line = jnp.where(index < 0, index, lax.div(index, per_line))
-    return line, lax.rem(index, per_line) * width
+    per_block = jnp.int32(block // width)
+    return jnp.where(index < 0, index, lax.div(index, per_block)), lax.rem(index, per_block) * width
+
+
+def _lines_of(lines: Array, number: Array, block: int) -> Array:
+    """The indices into `lines` of some blocks; negative for a negative one."""
+    if (count := block // math.prod(lines.shape[1:])) == 1:
+        return number
+    within = lax.broadcasted_iota(jnp.int32, (*number.shape, count), number.ndim)
+    return number[..., None] * count + within

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,6 @@ from jaxreplay._ops.table import Table
 from jaxreplay._storage.base import Storage
 
 _SMALL = 256  # bytes; a larger leaf gains little from sharing a row
-_FEW = 12  # bytes; as many of flags and integers join the floats, where they take a third more
 
 
 class _Layout(NamedTuple):
@@ -51,11 +51,13 @@ class Dense(Storage):
                 name
             )
         floats, words = (("lanes", np.dtype(dtype)) for dtype in (np.float32, np.uint32))
-        if (
-            floats in groups
-            and sum(leaves[n].size * leaves[n].dtype.itemsize for n in groups.get(words, ()))
-            <= _FEW
-        ):
+        float_bytes, word_bytes = (
+            sum(leaves[name].size * leaves[name].dtype.itemsize for name in groups.get(group, ()))
+            for group in (floats, words)
+        )
+        # Among floats, flags and integers take a third more. It saves a table, if that is little.
+        more_lanes = math.ceil(word_bytes / 3) - math.ceil(word_bytes / 4)
+        if float_bytes and 4 * more_lanes <= float_bytes / 16:
             groups[floats] += groups.pop(words, [])
         tables = [Table.empty(ring.num_slots, [leaves[n] for n in g]) for g in groups.values()]
         layout = _Layout(

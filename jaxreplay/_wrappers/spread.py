@@ -183,13 +183,15 @@ def _joinable(shard: State, devices: int) -> State:
     leaves, structure = jax.tree.flatten(shard)
     scalars = tuple(number for number, leaf in enumerate(leaves) if not leaf.ndim)
     layout = shard.layout.value._replace(devices=devices, scalars=scalars)
-    return structure.unflatten(map(jnp.atleast_1d, leaves))._replace(layout=static(layout))
+    return jax.tree.unflatten(structure, map(jnp.atleast_1d, leaves))._replace(
+        layout=static(layout)
+    )
 
 
 def _shard(state: State) -> State:
     (leaves, structure), layout = jax.tree.flatten(state), state.layout.value
     leaves = [x[0] if number in layout.scalars else x for number, x in enumerate(leaves)]
-    return structure.unflatten(leaves)._replace(
+    return jax.tree.unflatten(structure, leaves)._replace(
         layout=static(layout._replace(devices=None, scalars=()))
     )
 

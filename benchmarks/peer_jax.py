@@ -1,0 +1,42 @@
+"""What people write in plain JAX."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from workload import ALPHA, BETA, Run, Workload, compiled
+
+
+def _columns(work: Workload) -> Any:
+    block = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), work.steps())
+    return jax.tree.map(lambda x: jnp.resize(x, (work.capacity, *x.shape[1:])), block)
+
+
+def bare_gather(work: Workload) -> Run:
+    """Random indices and one gather per field; nothing is added."""
+
+    def cycle(columns: Any, step: Any, key: jax.Array) -> Any:
+        index = jax.random.randint(key, (work.draws, work.batch), 0, work.capacity)
+        return columns, jax.tree.map(lambda x: x[index], columns)
+
+    return compiled(work, _columns(work), cycle)
+
+
+def cumsum(work: Workload) -> Run:
+    """Priorities by a cumulative sum and a search, as in TD7 and MR.Q."""
+
+    def cycle(state: Any, step: Any, key: jax.Array) -> Any:
+        columns, masses, head, largest = state
+        new = (head + jnp.arange(work.envs)) % work.capacity
+        columns = jax.tree.map(lambda column, x: column.at[new].set(x), columns, step)
+        masses = masses.at[new].set(largest)
+        ends = jnp.cumsum(masses)
+        index = jnp.searchsorted(ends, jax.random.uniform(key, (work.batch,)) * ends[-1])
+        data, mass = jax.tree.map(lambda x: x[index], (columns, masses))
+        weight = (mass.min() / mass) ** BETA
+        mass = (jnp.abs(data.reward * weight) + 1e-6) ** ALPHA
+        state = columns, masses.at[index].set(mass), new[-1] + 1, jnp.maximum(largest, mass.max())
+        return state, (data, index, weight)
+
+    state = _columns(work), jnp.ones(work.capacity), jnp.int32(0), jnp.float32(1)
+    return compiled(work, state, cycle)

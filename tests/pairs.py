@@ -1,0 +1,29 @@
+"""Combinations of parts: the quick tests cover every pair, and the slow ones the rest."""
+
+import itertools
+
+import pytest
+
+
+def pairwise(*choices, allowed=lambda *_: True):
+    """`(quick, rest)`, such that each two values that may meet do so in a quick case."""
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), 2))
+
+    rest = [case for case in itertools.product(*choices) if allowed(*case)]
+    unmet, quick = set().union(*map(pairs, rest)), []
+    while unmet:
+        quick.append(best := max(rest, key=lambda case: len(pairs(case) & unmet)))
+        unmet -= pairs(best)
+        rest.remove(best)
+    return quick, rest
+
+
+def slow(cases):
+    return [pytest.param(*(x if type(x) is tuple else [x]), marks=pytest.mark.slow) for x in cases]
+
+
+def first_quick(cases, count=1):
+    cases = list(cases)
+    return cases[:count] + slow(cases[count:])

@@ -1,0 +1,200 @@
+"""If `save` returns the checkpoint loads, and at no moment is there none."""
+
+import dataclasses
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from history import assert_equal
+from pairs import first_quick
+
+import jaxreplay as jxr
+from jaxreplay._checkpoint import blocks
+
+pytest.importorskip("orbax.checkpoint")
+pytest.importorskip("filelock")
+pytestmark = pytest.mark.recent
+
+SMALL = jxr.Buffer(1000, sampler=jxr.Prioritized())
+STEP = {"x": np.zeros(8, np.float32)}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved")
+    steps = {"x": np.random.default_rng(0).random((1000, 8))}
+    jxr.save(path, SMALL, SMALL.extend(SMALL.init(STEP), steps))
+    return path
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return Path(shutil.copytree(original, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "example", "message"),
+    [
+        (
+            {},
+            {"x": np.zeros(8, np.float16)},
+            r"step\['x'\] was float32\[8\] and is now float16\[8\]",
+        ),
+        ({}, {"x": np.zeros(9)}, r"is now float32\[9\]"),
+        ({}, STEP | {"y": 0}, r"step\['y'\] was absent"),
+        ({"starts": jxr.Starts(2)}, STEP, "stride was absent and is now 2"),
+        ({"num_envs": 2}, STEP, "num_envs was None and is now 2"),
+        ({"sampler": jxr.Uniform()}, STEP, "sampler was Prioritized and is now Uniform"),
+        ({"sampler": jxr.Prioritized(0.7)}, STEP, "alpha was 0.6 and is now 0.7"),
+    ],
+)
+def test_a_mismatch_is_named(saved, changes, example, message):
+    with pytest.raises(ValueError, match=message):
+        jxr.load(saved, dataclasses.replace(SMALL, **changes), example)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 3', "format 3, newer.*Upgrade"),
+        ('"sizes": [1000]', '"sizes": [100]', "damaged.*checksum"),
+        ("}", "", "damaged.*cannot be read"),
+    ],
+)
+def test_a_changed_manifest(saved, old, new, message):
+    manifest = saved / "jaxreplay.json"
+    manifest.write_text(manifest.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        jxr.load(saved, SMALL, STEP)
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_damaged_data(saved, harm):
+    file = max((f for f in saved.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size)
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data[:100] if harm == "cut" else data)
+    if harm == "delete":
+        file.unlink()
+    with pytest.raises(ValueError, match="damaged: jaxreplay-data-1"):
+        jxr.load(saved, SMALL, STEP)
+
+
+def test_no_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no such path"):
+        jxr.load(tmp_path / "missing", SMALL, STEP)
+    with pytest.raises(FileNotFoundError, match="no save there finished"):
+        jxr.load(tmp_path, SMALL, STEP)
+
+
+def test_save_leaves_other_files_alone(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for path in (tmp_path, notes):
+        with pytest.raises(FileExistsError, match="not a jaxreplay checkpoint"):
+            jxr.save(path, SMALL, SMALL.init(STEP))
+    assert list(tmp_path.iterdir()) == [notes] and notes.read_text() == "mine"
+
+
+def holding(value):
+    return SMALL.extend(SMALL.init(STEP), {"x": np.full((1000, 8), value)})
+
+
+def value_in(path):
+    (value,) = np.unique(SMALL.contents(jxr.load(path, SMALL, STEP))[0]["x"])
+    return value
+
+
+ODD = [
+    "hidden=[256,256]/*?{a}\\b %41#é\n/link/../x.orbax-checkpoint-tmp",
+    "gs:/a__lock",
+    os.fsdecode(b"\xff"),
+]
+
+
+@pytest.mark.parametrize("name", first_quick(ODD), ids=ascii)
+def test_any_path_that_the_system_takes(name, tmp_path):
+    (target := tmp_path / "elsewhere" / "deep").mkdir(parents=True)
+    if "link" in name:
+        (link := tmp_path / name.split("/..")[0]).parent.mkdir(parents=True)
+        link.symlink_to(target)
+    for value in (1, 2):
+        jxr.save(tmp_path / name, SMALL, holding(value))
+    assert value_in(tmp_path / name) == 2 and (tmp_path / name / "jaxreplay.json").exists()
+
+
+def test_format_1_opens_from_any_path(tmp_path):
+    moved = shutil.copytree(Path(__file__).parent / "checkpoints/v1/bfloat16", tmp_path / "[a]\\*")
+    obs, buffer = np.zeros(2, "bfloat16"), jxr.Buffer(8, storage=jxr.Compact())
+    assert buffer.size(jxr.load(moved, buffer, jxr.Transition(obs, obs[0], 0.0, obs, 0, 0))) == 4
+
+
+def test_files_of_the_system_are_no_obstacle(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / ".DS_Store").write_text("mine")
+    jxr.save(tmp_path, SMALL, holding(1))
+    assert (tmp_path / ".DS_Store").read_text() == "mine" and (tmp_path / "lost+found").is_dir()
+
+
+def test_a_save_that_would_not_load_replaces_nothing(saved, monkeypatch):
+    before, write = jxr.load(saved, SMALL, STEP), blocks.Blocks.write
+
+    def write_and_lose(self, name, block):
+        entry = write(self, name, block)
+        max(
+            (x for x in (self.folder / name).rglob("*") if x.is_file()), key=os.path.getsize
+        ).unlink()
+        return entry
+
+    monkeypatch.setattr(blocks.Blocks, "write", write_and_lose)
+    with pytest.raises(OSError, match="left as it was"):
+        jxr.save(saved, SMALL, holding(2))
+    assert_equal(jxr.load(saved, SMALL, STEP), before)
+    assert len(list(saved.glob("*data*"))) == 1
+
+
+def test_interrupted_saves_do_not_pile_up(saved, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(blocks.Blocks, "write", interrupt)
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            jxr.save(saved, SMALL, holding(2))
+    assert sorted(x.name[-1] for x in saved.glob("*data*")) == ["1", "4"]
+
+
+def test_all_is_on_the_disk_before_the_old_data_goes(saved, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
+
+    def noted(source, target):
+        events.extend(["switch"] * str(target).endswith("jaxreplay.json"))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", noted)
+    monkeypatch.setattr(
+        shutil, "rmtree", lambda path, **_: events.extend(["delete"] * ("data-1" in str(path)))
+    )
+    jxr.save(saved, SMALL, holding(2))
+    new = [saved, saved / "jaxreplay.json", saved / "jaxreplay-data-2", *saved.glob("*data-2/**/*")]
+    assert {path.stat().st_ino for path in new} <= set(events[: events.index("switch")])
+    assert events[events.index("switch") :] == ["switch", saved.stat().st_ino, "delete"]
+
+
+def test_a_save_during_a_load(saved, monkeypatch):
+    read, saver = (
+        blocks.Blocks.read,
+        threading.Thread(target=jxr.save, args=(saved, SMALL, holding(2))),
+    )
+
+    def overtaken(*arguments):
+        if saver.ident is None:
+            saver.start()
+            saver.join()
+        return read(*arguments)
+
+    monkeypatch.setattr(blocks.Blocks, "read", overtaken)
+    assert value_in(saved) == 2

@@ -1,0 +1,47 @@
+"""States and settings pass through other libraries' serializers."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from history import COMPACT, EXAMPLE, KEY, assert_equal
+
+import jaxreplay as jxr
+
+
+@pytest.mark.parametrize("library", ["pickle", "flax"])
+def test_a_state_round_trips(library):
+    buffer = jxr.Buffer(8, sampler=jxr.Prioritized(), storage=COMPACT, starts=jxr.Starts(2))
+    state = buffer.add(buffer.init(EXAMPLE), EXAMPLE)
+    if library == "flax":
+        flax = pytest.importorskip("flax.serialization")
+        back = flax.from_bytes(buffer.init(EXAMPLE), flax.to_bytes(state))
+    else:
+        back = pickle.loads(pickle.dumps(state))
+    assert_equal(back, state)
+    assert buffer.size(back) == 1
+
+
+def test_settings_pickled_by_the_first_release():
+    path = Path(__file__).parent / "checkpoints" / "v1" / "settings.pickle"
+    first, ranking, plain, step = pickle.loads(path.read_bytes())
+    view, storage = jxr.Sequence(2, 1, jxr.NStep(2, 0.9)), jxr.Compact(4, -1)
+    assert first == jxr.Buffer(
+        8, 2, sampler=jxr.Prioritized(0.5), view=view, storage=storage, delay=1
+    )
+    assert (plain, step) == (jxr.Buffer(8), jxr.Transition(*range(6)))
+    assert ranking.hindsight.reward_fn(0.0, 1.0, None) == -1
+    assert plain.sample(plain.add(plain.init(0), 7), KEY, 1).data == 7
+    assert pickle.loads(pickle.dumps(jxr.Compact(4))) == jxr.Compact(4)
+
+
+@pytest.mark.recent
+@pytest.mark.devices
+def test_a_stack_from_pmap_returns_to_pmap(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    buffer = jxr.Buffer(4)
+    jxr.save(tmp_path, buffer, jax.pmap(lambda x: buffer.add(buffer.init(0), x))(np.arange(4)))
+    steps, _ = jax.pmap(buffer.contents)(jxr.load(tmp_path, buffer, 0))
+    assert steps[:, 0].tolist() == [0, 1, 2, 3]

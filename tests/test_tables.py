@@ -1,0 +1,51 @@
+"""Rows of any shape and dtype come back bit for bit, and take little more room than they need."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from jaxreplay._ops.table import Table
+
+ROWS = {
+    "one flag": [(bool, ())],
+    "narrow floats": [(np.float32, (2,)), (np.complex64, (3,))],
+    "floats with flags and an integer": [(np.float32, (63,)), (bool, (2,)), (np.int32, ())],
+    "wide floats": [(np.float32, (244,))],
+    "halves": [(np.float16, (7,))],
+    "words": [(np.int8, (5,)), (np.uint16, (3,)), (np.int32, (2, 2)), (bool, ())],
+    "a small image": [(np.uint8, (25, 25, 3))],
+    "an image": [(np.uint8, (84, 84))],
+    "an image of flags": [(bool, (32, 32))],
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_a_table_is_a_plain_array(name):
+    rng, index = np.random.default_rng(0), np.int32([[69, 0, -1], [1, 35, 2]])
+
+    def noise(dtype, shape):
+        raw = rng.integers(0, 2 if dtype is bool else 256, (6, np.zeros(shape, dtype).nbytes))
+        return raw.astype(np.uint8).view(dtype).reshape(2, 3, *shape)
+
+    @jax.jit
+    def written(leaves):
+        table = Table.empty(70, [x[0, 0] for x in leaves]).write(index, leaves)
+        return table.read(jnp.arange(70))
+
+    leaves = [noise(*leaf) for leaf in ROWS[name]]
+    for leaf, back in zip(leaves, written(leaves), strict=True):
+        plain = np.zeros((71, *leaf.shape[2:]), leaf.dtype)
+        plain[index] = leaf
+        assert (back.dtype, np.asarray(back).tobytes()) == (leaf.dtype, plain[:70].tobytes())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_padding_adds_at_most_a_quarter(dtype):
+    for size in (1, 2, 4, 7, 17, 65, 129, 244, 420, 1025, 1660, 7056):
+        obs = np.zeros(size, dtype)
+        step = jxr.Transition(obs, np.int32(0), np.float32(0), obs, np.False_, np.False_)
+        state = jax.eval_shape(jxr.Buffer(2**16).init, step)
+        held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        assert held <= 1.25 * 2**16 * sum(x.nbytes for x in jax.tree.leaves(step)), size
