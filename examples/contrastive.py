@@ -16,21 +16,19 @@ from common import Network, Run
 import jaxreplay as jxr
 
 MAZE = """
-#########
-#...#...#
-#.#.#.#.#
-#.#...#.#
-#.#####.#
-#...#...#
-###.#.###
-#...#...#
-#########
+#######
+#.....#
+#.###.#
+#...#.#
+###.#.#
+#...#.#
+#######
 """
 WALLS = np.array([[cell == "#" for cell in row] for row in MAZE.split()])
 PLACES = np.argwhere(~WALLS)
 MOVES = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
 NUM_ENVS, BATCH_SIZE, EPISODE, EPISODES_PER_EPOCH = 32, 128, 50, 12
-HIDDEN, EMBEDDING = 64, 16
+HIDDEN, EMBEDDING = 64, 32
 
 
 def reset(key: jax.Array, count: int) -> dict[str, jax.Array]:
@@ -47,7 +45,7 @@ def move(obs: dict[str, jax.Array], action: jax.Array) -> dict[str, jax.Array]:
 def embed(params: Any, obs: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Of each move from the place, `[batch, moves, EMBEDDING]`, and of the goal."""
     place, goal = (
-        jax.nn.one_hot(obs[name], len(WALLS)).reshape(-1, 2 * len(WALLS))
+        jax.nn.one_hot(obs[name] @ jnp.array([len(WALLS), 1]), WALLS.size)
         for name in ("achieved_goal", "desired_goal")
     )
     moves = common.mlp(params["step"], place).reshape(-1, len(MOVES), EMBEDDING)
@@ -66,15 +64,17 @@ def loss(params: Any, batch: jxr.Batch) -> jax.Array:
 
 
 class Contrastive:
-    def __init__(self) -> None:
-        self.optimizer = optax.adam(2e-3)
+    def __init__(self, epochs: int) -> None:
+        self.optimizer = optax.adam(
+            optax.linear_schedule(5e-3, 0, epochs * EPISODES_PER_EPOCH * EPISODE)
+        )
         # Every row gets a place from later in its episode, nearer ones more often.
-        future = jxr.Hindsight(lambda *_: 0.0, probability=1.0, discount=0.9)
-        self.buffer = jxr.Buffer(50_000, NUM_ENVS, hindsight=future)
+        future = jxr.Hindsight(lambda *_: 0.0, probability=1.0, discount=0.95)
+        self.buffer = jxr.Buffer(500_000, NUM_ENVS, hindsight=future)
 
     def init(self, key: jax.Array) -> Run:
         key, step_key, goal_key = jax.random.split(key, 3)
-        sizes = 2 * len(WALLS), HIDDEN, HIDDEN
+        sizes = WALLS.size, HIDDEN
         params = {
             "step": common.init_mlp(step_key, *sizes, len(MOVES) * EMBEDDING),
             "goal": common.init_mlp(goal_key, *sizes, EMBEDDING),
@@ -88,7 +88,7 @@ class Contrastive:
         network, replay, obs, key, iteration = run
         key, action_key, reset_key, sample_key = jax.random.split(key, 4)
 
-        action = common.epsilon_greedy(action_key, values(network.params, obs), 0.4)
+        action = jax.random.categorical(action_key, values(network.params, obs) / 2)
         next_obs, ends = move(obs, action), jnp.full(NUM_ENVS, iteration % EPISODE == EPISODE - 1)
         step = jxr.Transition(obs, action, jnp.zeros(NUM_ENVS), next_obs, ends & False, ends)
         replay = self.buffer.add(replay, step)
@@ -117,7 +117,7 @@ class Contrastive:
 
 def main() -> None:
     args = common.parser(__doc__, "contrastive.png", seeds=3, epochs=20).parse_args()
-    curve = common.train(Contrastive(), args.seeds, args.epochs, "Maze")
+    curve = common.train(Contrastive(args.epochs), args.seeds, args.epochs, "Maze")
     steps = NUM_ENVS * EPISODE * EPISODES_PER_EPOCH
     common.plot(args.plot, {"contrastive RL": curve}, steps, "Maze", "success")
     print("success of each seed:", *(f"{score:.2f}" for score in curve.scores[-1]))

@@ -216,6 +216,7 @@ def test_other_causes_of_copies_are_named():
         jxr.find_copies(jax.jit(buffer.add), state)
 
 
+@pytest.mark.recent
 def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
     def iterate(state, key):
         batch = SIMPLE.sample(state, key, 16)

@@ -46,6 +46,8 @@ def traced(*names: str) -> Callable[[type[T]], type[T]]:
 
 def whole(name: str, value: Any, low: int) -> int:
     """Return `value` as an int of at least `low`. Whole floats such as `1e6` pass."""
+    if type(value) is int and value >= low:
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name} sets array shapes, so it must be a Python int, but it is traced. "

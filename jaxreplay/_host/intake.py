@@ -1,6 +1,7 @@
 """Checks the arguments of a write now, and copies them, so that the write cannot fail later."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxreplay._host.staging import Record, chunks, form_of, recorder
 from jaxreplay._ops.dtypes import is_key
 from jaxreplay._wrappers.sharded import Sharded
 
+_LAYOUT = operator.attrgetter("shape", "dtype")
 _EXACT_LENGTHS = 4  # of arrays on a device, that `extend` compiles for before it pads
 
 
@@ -30,20 +32,20 @@ class Intake:
         self.shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
         )
-        self.has_arrays: dict[Any, bool] = {}  # by the types of the leaves
+        self.is_sharded = isinstance(buffer, Sharded)
         self.recorders: dict[Any, Callable[[list[Any]], Record]] = {}
         self.lengths: set[int] = set()
 
     def record(self, method: str, arguments: tuple[Any, ...]) -> Record | None:
         """For `add` with `(step, priority, where)`, or `update_priorities` with its own."""
-        leaves, structure = jax.tree_util.tree_flatten(arguments)
-        types = tuple(map(type, leaves))
-        if (has_arrays := self.has_arrays.get(types)) is None:
-            has_arrays = self.has_arrays[types] = _has_arrays(arguments)
-        if self._stay(leaves, has_arrays):
+        leaves, structure = jax.tree_util.default_registry.flatten(arguments)
+        if self.is_sharded or (not self.on_host and _has_arrays(leaves)):
             return None
-        arrays = list(map(np.asarray, leaves))
-        kind = method, structure, *[(array.shape, array.dtype) for array in arrays]
+        try:
+            arrays = list(map(np.asarray, leaves))
+        except TypeError:  # keys, which NumPy cannot take, or tracers, which are refused later
+            return None
+        kind = method, structure, *map(_LAYOUT, arrays)
         if (record := self.recorders.get(kind)) is None:
             with SignalsHeld():  # a handler could not use the buffer while this traces
                 record = self.recorders[kind] = self._recorder(method, arguments, arrays)
@@ -54,10 +56,13 @@ class Intake:
         arguments = self.own(steps), where, priority
         leaves = jax.tree.leaves(arguments)
         time = next((len(x) for x in leaves if np.ndim(x)), 1)
-        if _has_arrays(arguments) and self._stay(leaves, True):
+        checks.untraced(leaves)
+        if _has_arrays(leaves) and (
+            self.is_sharded or not (self.on_host and self.can_read(leaves))
+        ):
             if len(self.lengths) < _EXACT_LENGTHS:
                 self.lengths.add(time)
-            if time in self.lengths or not all(map(_is_readable, leaves)):
+            if time in self.lengths or not self.can_read(leaves):
                 return [arguments]
         arguments = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), arguments)
         with SignalsHeld():
@@ -71,11 +76,6 @@ class Intake:
 
     def can_read(self, tree: PyTree) -> bool:
         return all(map(_is_readable, jax.tree.leaves(tree)))
-
-    def _stay(self, leaves: list[Any], has_arrays: bool) -> bool:
-        if isinstance(self.buffer, Sharded):
-            return True
-        return has_arrays and not (self.on_host and all(map(_is_readable, leaves)))
 
     def _recorder(self, method: str, arguments: tuple[Any, ...], arrays: list[Any]) -> Any:
         canonical = jax.dtypes.canonicalize_dtype
@@ -112,9 +112,8 @@ def _check_block(spec: Spec, envs: int | None, structure: Any, leaves: tuple[Any
     jax.eval_shape(lambda *arguments: check(*arguments)[0], *structure.unflatten(leaves))
 
 
-def _has_arrays(arguments: PyTree) -> bool:
-    checks.untraced(arguments)
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arguments))
+def _has_arrays(leaves: list[Any]) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in leaves)
 
 
 def _is_readable(leaf: Any) -> bool:

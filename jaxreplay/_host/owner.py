@@ -18,8 +18,7 @@ from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree
 from jaxreplay._host.signals import SignalsHeld
 from jaxreplay._host.staging import Record, groups
-from jaxreplay._ops.compat import current_trace
-from jaxreplay._ops.platform import small_program_options
+from jaxreplay._ops.compat import current_trace, small_program_options
 from jaxreplay._wrappers.sharded import Sharded
 
 # A call that donates the state and then runs out of memory takes the state with it. So only a
@@ -56,11 +55,11 @@ class Owner:
 
     def stage(self, record: Record) -> None:
         """What waits is at most an update and one group of adds, which is one call's work."""
-        waiting, form = self.waiting, record.form
+        waiting, form = self.waiting, record[0]
         if waiting and not (
             form.method == "add"
-            and (len(waiting) < form.most or waiting[-form.most].form is not form)
-            and (waiting[-1].form is form or waiting[-1].form.method != "add")
+            and (len(waiting) < form.most or waiting[-form.most][0] is not form)
+            and (waiting[-1][0] is form or waiting[-1][0].method != "add")
         ):
             self.read(lambda _: None)
         waiting.append(record)
@@ -153,7 +152,7 @@ def _cycle(
     draw: Any,
     state: State,
     words: Array,
-    large: list[list[Array]],
+    large: list[tuple[Array, ...]],
     options: dict[str, PyTree],
 ) -> tuple[State | None, Batch | None]:
     for (form, rows), arrays in zip(kinds, large, strict=True):

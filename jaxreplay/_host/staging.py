@@ -4,6 +4,7 @@ A call into JAX costs more than a small write, and each of its arguments adds to
 leaves of all waiting writes travel as one array of words.
 """
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -23,6 +24,7 @@ from jaxreplay._ops.dtypes import from_bits
 _SMALL = 2**14  # bytes; a larger leaf travels as an array of its own
 _GROUPS = 1, 4, 32, 256  # rows are padded to one of these, so that few programs are compiled
 _GROUP_BYTES = 2**21
+_FORM = operator.itemgetter(0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,20 +39,20 @@ class Form:
     def parts(self) -> tuple[list[int], list[int], list[int]]:
         """The numbers of the leaves that go as words, as bytes after those, and on their own."""
         parts: dict[int, list[int]] = {4: [], 1: [], 0: []}
-        for number, (shape, dtype) in enumerate(self.leaves):
+        for number, (_, dtype) in enumerate(self.leaves):
             fits = dtype.kind in "biuf" and dtype.itemsize in parts
-            parts[dtype.itemsize if fits and self._bytes(number) <= _SMALL else 0].append(number)
+            parts[dtype.itemsize if fits and self.bytes_of(number) <= _SMALL else 0].append(number)
         return parts[4], parts[1], parts[0]
 
     @functools.cached_property
     def width(self) -> int:
         """Words in a record."""
-        return -(-sum(map(self._bytes, self.parts[0] + self.parts[1])) // 4)
+        return -(-sum(map(self.bytes_of, self.parts[0] + self.parts[1])) // 4)
 
     @functools.cached_property
     def most(self) -> int:
         """How many records may go as one group."""
-        size = sum(map(self._bytes, range(len(self.leaves))))
+        size = sum(map(self.bytes_of, range(len(self.leaves))))
         groups = _GROUPS if self.method == "add" else ()
         return max((rows for rows in groups if rows * size <= _GROUP_BYTES), default=1)
 
@@ -67,7 +69,7 @@ class Form:
                 leaves[number] = from_bits(mine, dtype).reshape(len(mine), *shape)
         return self.structure.unflatten(leaves[number] for number in range(len(leaves)))
 
-    def _bytes(self, number: int) -> int:
+    def bytes_of(self, number: int) -> int:
         shape, dtype = self.leaves[number]
         return math.prod(shape) * dtype.itemsize
 
@@ -75,10 +77,7 @@ class Form:
 form_of = functools.cache(Form)
 
 
-class Record(NamedTuple):
-    form: Form
-    words: bytes
-    large: list[Any]
+Record = tuple[Form, bytes, Sequence[Any]]  # the words and the large leaves; plain, for speed
 
 
 def recorder(
@@ -91,17 +90,35 @@ def recorder(
     casts = [
         (number, names[number], dtype)
         for number, (array, (_, dtype)) in enumerate(zip(given, form.leaves, strict=True))
-        if array.dtype != dtype or number in alone
+        if array.dtype != dtype
     ]
 
+    pick, padding = _picker(small), bytes(-sum(map(form.bytes_of, small)) % 4)
+
     def record(arrays: list[Any]) -> Record:
-        arrays = [*arrays, filler]
+        arrays.append(filler)
         for number, name, dtype in casts:
             arrays[number] = narrow(name, arrays[number], dtype)
-        words = b"".join([arrays[number].tobytes() for number in small])
-        return Record(form, words.ljust(4 * form.width, b"\0"), [arrays[n] for n in alone])
+        words = b"".join(map(np.ndarray.tobytes, pick(arrays))) + padding
+        return form, words, [_aligned(arrays[number]) for number in alone] if alone else ()
 
     return record
+
+
+def _picker(numbers: list[int]) -> Callable[[list[Any]], Any]:
+    return operator.itemgetter(*numbers) if len(numbers) > 1 else lambda x: [x[n] for n in numbers]
+
+
+def _aligned(array: Any) -> Any:
+    """A copy `[1, ...]` at a multiple of 64 bytes, which JAX on CPU reads without another."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = (
+        memory[-memory.ctypes.data % 64 :][: array.nbytes]
+        .view(array.dtype)
+        .reshape(1, *array.shape)
+    )
+    copy[0] = array
+    return copy
 
 
 class Group(NamedTuple):
@@ -109,21 +126,20 @@ class Group(NamedTuple):
 
     kind: tuple[Form, int]  # the form, and the rows after padding
     words: bytes
-    large: list[Any]
+    large: tuple[Any, ...]
 
 
 def groups(records: list[Record]) -> list[Group]:
-    runs = itertools.groupby(records, operator.attrgetter("form"))
-    return [_group(form, list(run)) for form, run in runs]
+    return [_group(*zip(*run, strict=True)) for _, run in itertools.groupby(records, _FORM)]
 
 
-def _group(form: Form, records: list[Record]) -> Group:
-    if len(records) == 1:
-        return Group((form, 1), records[0].words, [x[None] for x in records[0].large])
-    rows = next(rows for rows in _GROUPS if rows >= len(records))
-    words = b"".join([record.words for record in records]).ljust(4 * form.width * rows, b"\0")
-    large = [padded(np.stack(x), rows) for x in zip(*(r.large for r in records), strict=True)]
-    return Group((form, rows), words, large)
+def _group(forms: Sequence[Form], words: Sequence[bytes], large: Sequence[Any]) -> Group:
+    form = forms[0]
+    if len(forms) == 1:
+        return Group((form, 1), words[0], tuple(large[0]))
+    rows = _GROUPS[bisect.bisect_left(_GROUPS, len(forms))]
+    stacks = [padded(np.concatenate(leaf), rows) for leaf in zip(*large, strict=True)]
+    return Group((form, rows), b"".join(words).ljust(4 * form.width * rows, b"\0"), tuple(stacks))
 
 
 def padded(array: Any, rows: int) -> Any:

@@ -138,7 +138,9 @@ class Stateful:
                 self._write("add", (self._intake.own(step), where, priority))
             if self._watch.evidence and (record is not None or self._looks_at(step, where)):
                 self._warn(self._watch.see(step, where))
-            self._added(1, steps)
+            self._until_check -= 1
+            if self._balance or self._until_check <= 0:
+                self._added(steps)
 
     def extend(
         self,
@@ -156,7 +158,8 @@ class Stateful:
             count = self._admit(rows, where, timeout)
             self._write("extend", *blocks)
             self._watch.final.clear()
-            self._added(rows, count)
+            self._until_check -= rows
+            self._added(count)
 
     def sample(
         self,
@@ -367,11 +370,10 @@ class Stateful:
         if self._closed:
             raise RuntimeError("This Stateful is closed.")
 
-    def _added(self, rows: int, steps: int) -> None:
+    def _added(self, steps: int) -> None:
         if self._balance:
             self._balance.added += steps
             self._changed.notify_all()
-        self._until_check -= rows
         if self._until_check <= 0:
             warning = self._read(lambda state: shortfall(self.buffer, state))
             self._until_check = math.inf if warning else self._intake.parts.length // 8

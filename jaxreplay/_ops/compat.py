@@ -38,3 +38,10 @@ def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:
                     )
                     return automatic(*arguments)
     return function(*arguments)
+
+
+def small_program_options(platform: str) -> dict[str, Any] | None:
+    """On CPU, XLA hands every read of a large array to several threads, however little it reads."""
+    if platform != "cpu" or _VERSION < _FULL:  # older releases do not take this option
+        return None
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}

@@ -22,8 +22,3 @@ def choose(
     special = {"cuda": gpu, "rocm": gpu, "tpu": tpu}
     given = {name: function for name, function in special.items() if function}
     return lax.platform_dependent(*arguments, default=default, **given)
-
-
-def small_program_options(platform: str) -> dict[str, Any] | None:
-    """On CPU, XLA hands every read of a large array to several threads, however little it reads."""
-    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if platform == "cpu" else None
