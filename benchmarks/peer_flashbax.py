@@ -11,7 +11,7 @@ import jaxreplay as jxr
 
 
 def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True):
-    """Unless new priorities are `ordered` after the draw by using its weights, XLA copies the tree."""
+    """XLA copies the tree, unless new priorities are `ordered` after the draw by its weights."""
     length = n_step or sequence or 1
     glue = _n_step if n_step else _sequence if sequence else _first
     layouts = [(length, True, glue)]

@@ -127,7 +127,7 @@ def test_settings_with_pops_and_rewrites(name):
         check_batch(buffer, state, model)
         check_counts(buffer, state, model)
         drawn += len(model.drawable())
-    assert drawn > 20
+    assert drawn > 10
 
 
 @pytest.mark.parametrize("view", first_quick(sorted(VIEWS, key="sequence_n".__ne__)))

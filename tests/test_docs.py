@@ -1,6 +1,8 @@
 """Every Python snippet in the manual runs. Those of one page share their variables."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -30,12 +32,21 @@ pytestmark = pytest.mark.filterwarnings(
     ],
 )
 def test_snippets(page, tmp_path, monkeypatch):
+    if page == "performance.md":  # it is about the compiler, so that must be set as for users
+        subprocess.run([sys.executable, "-c", "\n".join(SNIPPETS[page])], check=True)
+        return
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     variables = {"__name__": "page"} | ({"jax": jax, "jxr": jxr} if page == "Buffer" else {})
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         for number, snippet in enumerate(SNIPPETS[page], 1):
-            exec(compile(snippet, f"{page}, snippet {number}", "exec"), variables)
+            try:
+                exec(compile(snippet, f"{page}, snippet {number}", "exec"), variables)
+            except ImportError as error:
+                missing = error.name or getattr(error.__cause__, "name", None)
+                if missing is None or missing.startswith("jax"):
+                    raise
+                pytest.skip(f"{missing} is not installed")
 
 
 def test_the_reference_lists_every_public_name():

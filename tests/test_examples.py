@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from processes import child, pair
 
+pytest.importorskip("gymnax", reason="the examples need the extra of that name")
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -182,7 +182,7 @@ def test_a_mode_that_is_not_declared(monkeypatch):
     assert collected(Undeclared("NextStep"), 4)[2][:, 0].tolist() == [True, False, True, False]
     _, steps, where = collected(Undeclared("Disabled"), 4, autoreset="Disabled")
     assert where.all() and steps.obs[:, 1].tolist() == [0, 1, 2, 0]
-    with pytest.raises(ValueError, match='no "final_obs".*autoreset='):
+    with pytest.raises(ValueError, match=r'no "final_obs".*autoreset='):
         collected(Undeclared("NextStep"), 4, autoreset="same_step")
     with pytest.raises(ValueError, match="autoreset must be one of"):
         Collector(Clock(), autoreset="never")

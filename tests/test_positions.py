@@ -61,6 +61,38 @@ def test_steps_without_flags_form_one_endless_episode():
     assert np.stack(buffer.extent(state, buffer.locate(state, 1))).tolist() == [1, 6]
 
 
+def running(count):
+    time = np.arange(count)
+    return jxr.Transition(time, time, time * 1.0, time + 1, time < 0, time < 0)
+
+
+def test_places_count_afresh_after_end_episodes():
+    buffer, steps = jxr.Buffer(8, starts=jxr.Starts(2)), running(3)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    state = buffer.extend(buffer.end_episodes(state), steps)
+    assert set(buffer.sample(state, KEY, 64).data.obs.tolist()) == {0, 2}
+
+
+def test_a_priority_set_during_the_delay_counts_after_it():
+    buffer = jxr.Buffer(4, sampler=EXACT, delay=1)
+    state = buffer.add(buffer.add(buffer.init(0), 0), 1)
+    state = buffer.update_priorities(state, buffer.locate(state, -1), 3.0)
+    assert buffer.sample(state, KEY, 4).data.tolist() == [0] * 4
+    assert sorted(buffer.sample(buffer.add(state, 2), KEY, 4).data.tolist()) == [0, 1, 1, 1]
+
+
+def test_a_traced_horizon_stays_between_1_and_n():
+    buffer, steps = jxr.Buffer(8, track_episodes=True), running(8)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+
+    @jax.vmap
+    def folded(horizon):
+        view = jxr.NStep(3, 1.0, horizon=horizon)
+        return buffer.read(state, buffer.locate(state, 0), view=view).data.next_obs
+
+    assert folded(jnp.array([0.0, 2.5, 9.0])).tolist() == [1, 2, 3]
+
+
 def test_a_uniform_draw_updates_ranked_pairs_only_in_whole_pieces():
     relabel = jxr.Hindsight(jxr.sparse_reward(0.1), probability=1.0)
     buffer, time = (

@@ -162,7 +162,7 @@ def test_the_caller_may_donate_what_it_passed():
 def test_a_sample_too_large_for_memory():
     replay = jxr.Stateful(jxr.Buffer(2), np.zeros(2**20))
     replay.add(np.ones(2**20))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)out of memory"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)out of memory"):
         replay.sample(2**26)  # 256 TiB, which is more than there are addresses
     assert len(replay) == 1 and replay.sample(1).data.all()
 

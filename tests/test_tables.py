@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
+from jaxreplay._ops.arrays import last_of_each
 from jaxreplay._ops.table import Table
 
 ROWS = {
@@ -49,3 +50,8 @@ def test_padding_adds_at_most_a_quarter(dtype):
         state = jax.eval_shape(jxr.Buffer(2**16).init, step)
         held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         assert held <= 1.25 * 2**16 * sum(x.nbytes for x in jax.tree.leaves(step)), size
+
+
+def test_only_the_last_of_equal_indices_is_left():
+    """A CPU's scatter keeps the last in any case, so no test of `rewrite` can tell."""
+    assert last_of_each(jnp.array([3, 0, 3, -1, 5, 0, 3])).tolist() == [-1, -1, -1, -1, 5, 0, 3]

@@ -16,7 +16,7 @@ from cases import CASES, SCRATCH, TURNS, Case
 import jaxreplay as jxr
 
 PLATFORMS = "gpu", "tpu"
-GROWTH = 2**20  # bytes of scratch that a fourfold capacity may add, if its trees are deeper
+GROWTH = 2e6  # bytes of scratch that a fourfold capacity may add: its trees have larger tops
 
 
 def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
@@ -60,9 +60,7 @@ def report(names: list[str], only: str) -> int:
     if any(worker.returncode for worker in workers):
         return 1
     gpu, tpu = map(json.loads, outputs)
-    print(
-        "| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | Held on the TPU |"
-    )
+    print("| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | TPU held |")
     print("| --- |" + " --: |" * 6)
     for name in names:
         launches = *gpu[name]["operations"], CASES[name].launches or ""

@@ -46,7 +46,7 @@ def init(parts: Parts, example: PyTree) -> State:
         parts.storage.init(spec.zeros(), ring),
         parts.sampler.init(steps),
         Counter.zeros(2),
-        jnp.float32(1),
+        jnp.ones(1, jnp.float32)[0],  # a scalar constant would belong to no mesh
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ _ONE_THREAD = (
 )  # bytes; on CPU, handing less than this to more threads costs more than it saves
 
 _OWNERS: "weakref.WeakSet[Owner]" = weakref.WeakSet()
+_OWNERS_LOCK = threading.RLock()
 
 
 class Owner:
@@ -40,9 +42,6 @@ class Owner:
     state: State
 
     def __init__(self, buffer: Buffer | Sharded, state: State, previous: "Owner | None") -> None:
-        others = [other for other in list(_OWNERS) if other is not previous]
-        if any(other.state.ring.head is state.ring.head for other in others):
-            state = jax.tree.map(jnp.copy, state)  # or the other's next write would delete it
         self.buffer, self.state = buffer, state
         self.platform = next(iter(state.ring.head.devices())).platform
         self.waiting: list[Record] = []
@@ -51,7 +50,15 @@ class Owner:
         self.batch_bytes: dict[Any, int] = {}
         if previous and previous.buffer is buffer:
             self.programs = previous.programs
-        _OWNERS.add(self)
+        with _OWNERS_LOCK:
+            _OWNERS.add(self)
+
+    def unshared(self, state: State) -> State:
+        """A copy if another owner holds this state, as its next write would delete it."""
+        with _OWNERS_LOCK:
+            heads = [other.state.ring.head for other in _OWNERS if other is not self]
+        is_shared = any(head is state.ring.head for head in heads)
+        return jax.tree.map(jnp.copy, state) if is_shared else state
 
     def stage(self, record: Record) -> None:
         """What waits is at most an update and one group of adds, which is one call's work."""

@@ -1,8 +1,14 @@
 """Keeps actors and a learner in step."""
 
 import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable
 
 from jaxreplay._core.settings import check_range, settle_whole
+
+_POLL = 0.5  # seconds; a waiter looks again this often, in case an interrupt cut its wake-up short
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,3 +85,52 @@ class Balance:
                 f"{self._stride(steps, rows) / 2:g}, or make smaller calls."
             )
         self.most_steps, self.most_rows = steps, rows
+
+
+class Gate:
+    """Where calls wait for a rate limit, or learn that all is closed. The caller holds the lock."""
+
+    def __init__(self, lock: "threading.RLock", limit: RateLimit | None) -> None:
+        self.changed = threading.Condition(lock)
+        self.balance = Balance(limit) if limit else None
+        self.closed = False
+
+    def before_add(self, steps: int, timeout: float | None) -> None:
+        self._wait(lambda balance: balance.may_add(steps), timeout, "rows to be sampled")
+
+    def before_sample(self, rows: int, timeout: float | None) -> None:
+        self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
+
+    def count(self, added: int = 0, sampled: int = 0) -> None:
+        if self.balance:
+            self.balance.added += added
+            self.balance.sampled += sampled
+            self.changed.notify_all()
+
+    def restart(self, size: int) -> None:
+        if self.balance:
+            self.balance = Balance(self.balance.limit)
+            self.count(added=min(size, self.balance.limit.min_size))
+
+    def close(self) -> None:
+        self.closed = True
+        self.changed.notify_all()
+
+    def _wait(self, may: Callable[[Balance], bool], timeout: float | None, what: str) -> None:
+        if timeout is not None and timeout != math.inf:
+            check_range("timeout", timeout)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.closed and (balance := self.balance):
+            before = balance.most_steps, balance.most_rows
+            if may(balance):
+                return
+            if before != (balance.most_steps, balance.most_rows):  # that may free the other side
+                self.changed.notify_all()
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(
+                    f"The rate limit waited {timeout} s for {what}, with {balance.added} steps "
+                    f"added and {balance.sampled} rows sampled. Is the other side still running?"
+                )
+            self.changed.wait(min(left, _POLL))
+        if self.closed:
+            raise RuntimeError("This Stateful is closed.")

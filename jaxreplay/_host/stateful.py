@@ -1,12 +1,10 @@
 """A buffer for Python loops."""
 
 import copy
-import dataclasses
 import functools
 import math
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -21,20 +19,18 @@ from jaxreplay._core.checks import Numbers, detached
 from jaxreplay._core.engine import engine_of
 from jaxreplay._core.index import Index
 from jaxreplay._core.methods import BatchSize, ViewChoice, sample_options, shortfall
-from jaxreplay._core.settings import check_part, check_range, whole
+from jaxreplay._core.settings import check_part, whole
 from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree, Scalar, Stats
 from jaxreplay._host.delivery import Delivery, arrived
 from jaxreplay._host.intake import Intake
 from jaxreplay._host.owner import Owner
 from jaxreplay._host.placement import Placement
-from jaxreplay._host.rate_limit import Balance, RateLimit
+from jaxreplay._host.rate_limit import Gate, RateLimit
 from jaxreplay._host.watch import Watch
 from jaxreplay._samplers.base import GoalSampler
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._wrappers.sharded import Sharded
-
-_POLL = 0.5  # seconds; a waiter looks again this often, in case an interrupt cut its wake-up short
 
 
 class Stateful:
@@ -59,7 +55,6 @@ class Stateful:
 
     _owner: Owner
     _intake: Intake
-    _balance: Balance | None
 
     def __init__(
         self,
@@ -102,11 +97,8 @@ class Stateful:
     def state(self, state: State) -> None:
         with self._lock:
             checks.instance("state", state, State, "what init, add or load returned")
-            self._own(self.buffer, self._placement.hold(state))
-            if self._balance:
-                limit = self._balance.limit
-                self._balance = Balance(limit, min(len(self), limit.min_size))
-                self._changed.notify_all()
+            self._own(self.buffer, self._placement.hold(self._owner.unshared(state)))
+            self._gate.restart(len(self) if self._gate.balance else 0)
 
     @property
     def key(self) -> Array:
@@ -131,16 +123,16 @@ class Stateful:
             where, priority = detached(where), detached(priority)
         record = self._intake.record("add", (step, priority, where))
         with self._lock:
-            steps = self._admit(1, where, timeout) if self._balance or self._closed else 0
+            steps = self._admit(1, where, timeout) if self._gate.balance or self._gate.closed else 0
             if record is not None:
                 self._owner.stage(record)
             else:
                 self._write("add", (self._intake.own(step), where, priority))
+            self._until_check -= 1
+            if steps or self._until_check <= 0:
+                self._added(steps)
             if self._watch.evidence and (record is not None or self._looks_at(step, where)):
                 self._warn(self._watch.see(step, where))
-            self._until_check -= 1
-            if self._balance or self._until_check <= 0:
-                self._added(steps)
 
     def extend(
         self,
@@ -180,14 +172,12 @@ class Stateful:
         shape, options = checks.batch_shape(batch_size, beta), sample_options(view, sampler)
         rows = math.prod(shape)
         with self._lock:
-            self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
+            self._gate.before_sample(rows, timeout)
             if self._delivery.prefetch and not options:
                 batch = self._delivery.next(shape, lambda: self._draw(shape, beta, {}))
             else:
                 batch = self._delivery.now(self._draw(shape, beta, options))
-            if self._balance:
-                self._balance.sampled += rows
-                self._changed.notify_all()
+            self._gate.count(sampled=rows)
         return arrived(batch)
 
     def update_priorities(
@@ -270,8 +260,7 @@ class Stateful:
         It ends the prefetching thread. What is stored can still be read and saved.
         """
         with self._lock:
-            self._closed = True
-            self._changed.notify_all()
+            self._gate.close()
             self._delivery.close()
 
     def __enter__(self) -> Self:
@@ -288,13 +277,13 @@ class Stateful:
                 "buffer": self.buffer,
                 "state": self._read(lambda state: jax.tree.map(np.array, state)),
                 "ahead": (self._delivery.kind, ahead),
-                "rest": copy.deepcopy((self._key, self._balance, self._watch)),
+                "rest": copy.deepcopy((self._key, self._gate.balance, self._watch)),
             }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._open(*saved["opening"])
         self._own(saved["buffer"], self._placement.hold(saved["state"]))
-        self._key, self._balance, self._watch = saved["rest"]
+        self._key, self._gate.balance, self._watch = saved["rest"]
         self._delivery.kind, ahead = saved["ahead"]
         self._delivery.ahead.extend(map(self._delivery.now, ahead))
 
@@ -302,9 +291,8 @@ class Stateful:
         # Re-entrant, so that a signal's handler can save. `with` must take the lock itself: the
         # condition's `__enter__` is Python code, which an interrupt can cut short.
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._gate = Gate(self._lock, limit)
         self._placement, self._delivery = placement, Delivery(placement.output, prefetch)
-        self._balance, self._closed = Balance(limit) if limit else None, False
 
     def _own(self, buffer: Buffer | Sharded, state: State) -> None:
         parts, previous = engine_of(buffer).parts, getattr(self, "_owner", None)
@@ -345,35 +333,13 @@ class Stateful:
     def _admit(self, rows: int, where: Any, timeout: float | None) -> int:
         """Wait until these rows may be added. Returns how many steps they are."""
         steps = 0
-        if self._balance:
+        if self._gate.balance:
             steps = rows * self._intake.parts.envs if where is None else int((where != 0).sum())
-        self._wait(lambda balance: balance.may_add(steps), timeout, "rows to be sampled")
+        self._gate.before_add(steps, timeout)
         return steps
 
-    def _wait(self, may: Callable[[Balance], bool], timeout: float | None, what: str) -> None:
-        if timeout is not None:
-            check_range("timeout", min(timeout, 1e9))
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while not self._closed and self._balance:
-            before = dataclasses.replace(self._balance)
-            if may(self._balance):
-                return
-            if before != self._balance:  # the slack has grown, which may free the other side
-                self._changed.notify_all()
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(
-                    f"The rate limit waited {timeout} s for {what}, with {self._balance.added} "
-                    f"steps added and {self._balance.sampled} rows sampled. Is the other side "
-                    "still running?"
-                )
-            self._changed.wait(min(left, _POLL))
-        if self._closed:
-            raise RuntimeError("This Stateful is closed.")
-
     def _added(self, steps: int) -> None:
-        if self._balance:
-            self._balance.added += steps
-            self._changed.notify_all()
+        self._gate.count(added=steps)
         if self._until_check <= 0:
             warning = self._read(lambda state: shortfall(self.buffer, state))
             self._until_check = math.inf if warning else self._intake.parts.length // 8
