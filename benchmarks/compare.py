@@ -6,6 +6,7 @@ import importlib.metadata
 import platform
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,15 @@ ROWS = {
             "jaxreplay": partial(jaxreplay, add=False, hindsight=HINDSIGHT),
             "cpprb": peer("peer_cpprb", "cpprb_hindsight"),
             "Stable-Baselines3": peer("peer_sb3", "stable_baselines3"),
+        },
+    ),
+    "Hindsight sample, discounted goals": (
+        Workload(kind="goals"),
+        {
+            "jaxreplay": partial(
+                jaxreplay, add=False, hindsight=replace(HINDSIGHT, discount=GAMMA)
+            ),
+            "our uniform goals": partial(jaxreplay, add=False, hindsight=HINDSIGHT),
         },
     ),
     "Goal ranking, sample and update": (
@@ -149,7 +159,7 @@ def plot(results, path):
         f"{row}: {name}": np.median(times) / np.median(contenders["jaxreplay"])
         for row, contenders in results.items()
         for name, times in contenders.items()
-        if name not in ("jaxreplay", "bare gather", *COPYING)
+        if name not in ("jaxreplay", "bare gather", "our uniform goals", *COPYING)
     }
     figure, axes = plt.subplots(figsize=(9, 1 + 0.32 * len(ratios)), layout="constrained")
     bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1)

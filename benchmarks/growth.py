@@ -69,7 +69,7 @@ PARTS = {
     "mixture, 2 batches of 128": {},
 }
 CYCLES = {"locate": by_position, "pop": queue, "mixture": mixture}  # in place of the usual one
-POWERS = 12, 18, 24
+POWERS = 12, 17, 22
 
 
 def seconds(function, *arguments):

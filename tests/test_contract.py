@@ -53,6 +53,7 @@ def allowed(sampler, storage, view, relabels):
 
 
 QUICK, REST = pairwise(SAMPLERS, STORAGES, VIEWS, [False, True], allowed=allowed)
+REST = [case for case in REST if case[0] != "distinct"]  # views cannot tell it from "uniform"
 
 
 @functools.cache

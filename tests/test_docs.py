@@ -1,5 +1,6 @@
 """Every Python snippet in the manual runs. Those of one page share their variables."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -47,6 +48,8 @@ def test_snippets(page, tmp_path, monkeypatch):
                 if missing is None or missing.startswith("jax"):
                     raise
                 pytest.skip(f"{missing} is not installed")
+    variables.clear()
+    gc.collect()  # or what a snippet left open would warn during a later test
 
 
 def test_the_reference_lists_every_public_name():

@@ -15,7 +15,6 @@ from scipy import stats
 
 import jaxreplay as jxr
 from jaxreplay._ops.noise import Noise
-from jaxreplay._ops.search import split_rank
 
 
 def assert_frequencies(draws, chances):
@@ -93,14 +92,6 @@ def test_discounted_goals():
         )
         batch = other.sample(state, KEY, 40_000)
         assert_frequencies(zip(*drawn(batch, None)[:2], strict=True), chances)
-
-
-@pytest.mark.parametrize("envs", [70, 5000])
-def test_every_rank_finds_its_ring(envs):
-    counts = np.random.default_rng(0).integers(0, 3, envs, np.int32)
-    group, rank = jax.jit(split_rank)(np.arange(counts.sum(), dtype=np.int32), counts)
-    expected = [(env, i) for env, count in enumerate(counts) for i in range(count)]
-    assert list(zip(group.tolist(), rank.tolist(), strict=True)) == expected
 
 
 def test_each_minibatch_is_stratified_and_normalized_on_its_own():

@@ -1,4 +1,4 @@
-"""Rows of any shape and dtype come back bit for bit, and take little more room than they need."""
+"""The operations whose code differs between platforms: tables, above all."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay._ops.arrays import last_of_each
+from jaxreplay._ops.search import split_rank
 from jaxreplay._ops.table import Table
 
 ROWS = {
@@ -55,3 +56,11 @@ def test_padding_adds_at_most_a_quarter(dtype):
 def test_only_the_last_of_equal_indices_is_left():
     """A CPU's scatter keeps the last in any case, so no test of `rewrite` can tell."""
     assert last_of_each(jnp.array([3, 0, 3, -1, 5, 0, 3])).tolist() == [-1, -1, -1, -1, 5, 0, 3]
+
+
+@pytest.mark.parametrize("envs", [70, 5000])
+def test_every_rank_finds_its_ring(envs):
+    counts = np.random.default_rng(0).integers(0, 3, envs, np.int32)
+    group, rank = jax.jit(split_rank)(np.arange(counts.sum(), dtype=np.int32), counts)
+    expected = [(env, i) for env, count in enumerate(counts) for i in range(count)]
+    assert list(zip(group.tolist(), rank.tolist(), strict=True)) == expected

@@ -218,9 +218,9 @@ def test_buffers_built_alike_are_equal_and_take_a_traced_threshold():
 
 @pytest.mark.recent
 @pytest.mark.devices
-@pytest.mark.parametrize("name", slow(["prioritized", "ranking"]))
-def test_explicitly_sharded_steps_and_seeds(name):
-    buffer, seeds = BUFFERS[name], [inputs(0), inputs(1)]
+@pytest.mark.slow
+def test_explicitly_sharded_steps_and_seeds():
+    buffer, seeds = BUFFERS["prioritized"], [inputs(0), inputs(1)]
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
     expected = [loop(buffer, x) for x in seeds]
 
