@@ -159,6 +159,22 @@ def test_the_caller_may_donate_what_it_passed():
     assert held(replay) == [0, 1, 2, 3, 4] and replay.stats().max_priority == 5
 
 
+def test_jaxs_check_for_nan_does_not_take_the_buffer():
+    replay = jxr.Stateful(jxr.Buffer(2), 0.0)
+    with jax.debug_nans():
+        replay.add(np.nan)
+        assert np.isnan(np.asarray(replay.sample(1).data)).all() and len(replay) == 1
+
+
+def test_writes_of_no_rows():
+    replay = counting()
+    index = replay.sample(4).index[:0]
+    replay.update_priorities(index, np.zeros(0))
+    replay.rewrite(index, np.zeros(0, int))
+    replay.extend(np.zeros(0, int))
+    assert held(replay) == [0, 1, 2, 3] and replay.read(index).data.shape == (0,)
+
+
 def test_a_sample_too_large_for_memory():
     replay = jxr.Stateful(jxr.Buffer(2), np.zeros(2**20))
     replay.add(np.ones(2**20))

@@ -25,9 +25,7 @@ from jaxreplay._wrappers.sharded import Sharded
 # A call that donates the state and then runs out of memory takes the state with it. So only a
 # batch of at most this many bytes is drawn in the same call as the writes before it.
 _SMALL_BATCH = 2**22
-_ONE_THREAD = (
-    2**18
-)  # bytes; on CPU, handing less than this to more threads costs more than it saves
+_ONE_THREAD = 2**18  # bytes; on CPU, more threads cost a smaller batch more than they save
 
 _OWNERS: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 _OWNERS_LOCK = threading.RLock()
@@ -141,9 +139,18 @@ class Owner:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
 
 
-def _expected() -> contextlib.AbstractContextManager[None]:
-    """Steps and priorities are meant to move to the device, also under JAX's transfer guard."""
-    return jax.transfer_guard_host_to_device("allow")
+def _expected() -> contextlib.AbstractContextManager[Any]:
+    """Steps are meant to move to the device, also under JAX's transfer guard, and may hold NaN.
+
+    JAX's checks for that raise after the call, when its state has already been donated.
+    """
+    moving = jax.transfer_guard_host_to_device("allow")
+    if not (jax.debug_nans.value or jax.debug_infs.value):
+        return moving
+    with contextlib.ExitStack() as stack:
+        for context in (moving, jax.debug_nans(False), jax.debug_infs(False)):
+            stack.enter_context(context)
+        return stack.pop_all()
 
 
 def _call(buffer: Any, method: str, static: tuple[Any, ...], state: State, *arguments: Any) -> Any:
