@@ -36,11 +36,8 @@ class Placement:
         if self.device is None:
             return buffer.init(example)
         spec = jax.eval_shape(buffer.init, example).layout.value.spec
-
-        def init() -> State:
-            return buffer.init(spec.unpack(spec.zeros()))
-
-        return jax.jit(init, out_shardings=jax.sharding.SingleDeviceSharding(self.device))()
+        with jax.default_device(self.device):
+            return self.hold(buffer.init(spec.unpack(spec.zeros())))
 
     def hold(self, state: State) -> State:
         """NumPy leaves are copied, as their memory cannot be donated."""
