@@ -45,6 +45,8 @@ class Intake:
             arrays = list(map(np.asarray, leaves))
         except TypeError:  # keys, which NumPy cannot take, or tracers, which are refused later
             return None
+        except jax.errors.JaxRuntimeError:  # JAX's transfer guard wants to be told, which is slower
+            arrays = list(map(np.asarray, jax.device_get(leaves)))
         kind = method, structure, *map(_LAYOUT, arrays)
         if (record := self.recorders.get(kind)) is None:
             with SignalsHeld():  # a handler could not use the buffer while this traces
