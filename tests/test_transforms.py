@@ -233,3 +233,16 @@ def test_explicitly_sharded_steps_and_seeds():
         assert_close(jax.jit(scan)(buffer, placed(steps[:2], None, "x") + steps[2:]), expected[0])
         run = jax.jit(jax.vmap(lambda x: scan(buffer, x)))
         assert_close(run(placed(stack(seeds), "x")), stack(expected))
+
+
+def test_a_constant_mask_is_not_counted_while_compiling(monkeypatch):
+    """XLA's GPU compiler takes half a minute over the running count of a long one."""
+    buffer, operands, cumsum = jxr.Buffer(64, 2), [], jax.lax.cumsum
+    monkeypatch.setattr(jax.lax, "cumsum", lambda x: operands.append(x) or cumsum(x))
+
+    def extend(state):
+        with jax.ensure_compile_time_eval():  # as XLA does, compute all that is constant
+            return state.ring.advance(np.ones((8, 2), bool), np.zeros((8, 2), bool), ())[1]
+
+    jax.eval_shape(extend, buffer.init(0.0))
+    assert operands and all(isinstance(x, jax.core.Tracer) for x in operands)

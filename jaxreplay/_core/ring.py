@@ -126,7 +126,10 @@ class Ring(NamedTuple):
 
     def advance(self, taken: Array, ends: Array | None, incoming: PyTree) -> tuple["Ring", Write]:
         """Make room for the rows that are `taken`, once all that is `incoming` is computed."""
-        # A head is never negative. Going through it makes one kernel of the ring's updates.
+        # A head is never negative. Going through it makes one kernel of the ring's updates, and
+        # keeps XLA from counting a constant mask as it compiles, which can take half a minute.
+        if len(taken) > 1:
+            taken &= self.head[None] >= 0
         added = count(taken, 0) + jnp.minimum(after(self.head, incoming), 0)
         ring = self._replace(
             head=(self.head + added) % self.length,
