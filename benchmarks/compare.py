@@ -27,6 +27,14 @@ def peer(module: str, function: str, **options: Any) -> Callable[[Workload], Run
     return lambda work: getattr(importlib.import_module(module), function)(work, **options)
 
 
+def feeding(other: Callable[[Workload], Run], **parts: Any) -> dict[str, Any]:
+    contenders = {"jaxreplay": partial(stateful, **parts), "cpprb": other}
+    if jax.default_backend() != "cpu":
+        contenders[ON_HOST] = partial(stateful, on_host=True, **parts)
+    return contenders
+
+
+ON_HOST = "ours, in host memory"
 flashbax, cpprb = partial(peer, "peer_flashbax", "flashbax"), partial(peer, "peer_cpprb", "cpprb")
 PRIORITIZED = jxr.Prioritized(ALPHA, BETA)
 prioritized = partial(jaxreplay, sampler=PRIORITIZED)
@@ -120,6 +128,18 @@ ROWS = {
             "cpprb": peer("peer_cpprb", "cpprb_frames"),
         },
     ),
+    "To a learner: prioritized cycle": (
+        Workload(learns=True),
+        feeding(cpprb(), sampler=PRIORITIZED),
+    ),
+    "To a learner: 1 small env, 4 adds, batch 32": (
+        Workload(envs=1, batch=32, kind="small", adds=4, learns=True),
+        feeding(cpprb(), sampler=PRIORITIZED),
+    ),
+    "To a learner: Atari frames, 8 envs, batch 32": (
+        FRAMES(envs=8, learns=True),
+        feeding(peer("peer_cpprb", "cpprb_frames"), storage=COMPACT),
+    ),
 }
 
 
@@ -159,7 +179,7 @@ def plot(results, path):
         f"{row}: {name}": np.median(times) / np.median(contenders["jaxreplay"])
         for row, contenders in results.items()
         for name, times in contenders.items()
-        if name not in ("jaxreplay", "bare gather", "our uniform goals", *COPYING)
+        if name not in ("jaxreplay", "bare gather", "our uniform goals", ON_HOST, *COPYING)
     }
     figure, axes = plt.subplots(figsize=(9, 1 + 0.32 * len(ratios)), layout="constrained")
     bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from workload import THRESHOLD, Run, Workload, compiled, interpreted
+from workload import THRESHOLD, Run, Workload, compiled, interpreted, learner
 
 import jaxreplay as jxr
 
@@ -39,8 +39,9 @@ def jaxreplay(work, add=True, **parts):
     return compiled(work, full(work, buffer), cycle_of(work, buffer, add))
 
 
-def stateful(work: Workload, sample: bool = True, **parts: Any) -> Run:
-    replay = jxr.Stateful(jxr.Buffer(work.capacity, work.envs, **parts), work.example())
+def stateful(work: Workload, sample: bool = True, on_host: bool = False, **parts: Any) -> Run:
+    places = {"device": jax.devices("cpu")[0], "output": jax.devices()[0]} if on_host else {}
+    replay = jxr.Stateful(jxr.Buffer(work.capacity, work.envs, **parts), work.example(), **places)
     for block in work.filling():
         replay.extend(block)
 
@@ -49,7 +50,10 @@ def stateful(work: Workload, sample: bool = True, **parts: Any) -> Run:
             replay.add(step)
         if sample:
             batch = replay.sample(work.batch)
-            errors = np.asarray(batch.data.reward)  # waits for the whole batch
+            if work.learns:
+                errors = learner((batch.data, batch.weight)).block_until_ready()
+            else:
+                errors = np.asarray(batch.data.reward)  # waits for the whole batch
             if "sampler" in parts:
                 replay.update_priorities(batch.index, errors)
 

@@ -3,7 +3,7 @@
 import cpprb as library
 import jax
 import numpy as np
-from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted, rows
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted, learner, rows
 
 
 def _fields(step):
@@ -34,7 +34,9 @@ def cpprb(work, prioritized=True):
                 buffer.add(**step)
             if prioritized:
                 batch = buffer.sample(work.batch, beta=BETA)
-                buffer.update_priorities(batch["indexes"], np.abs(batch["reward"]))
+                index = batch.pop("indexes")
+                errors = np.asarray(learner(batch)) if work.learns else np.abs(batch["reward"])
+                buffer.update_priorities(index, errors)
             else:
                 buffer.sample(work.draws * work.batch)
 
@@ -56,7 +58,9 @@ def cpprb_frames(work):
         buffer.add(**steps)
         if steps["truncated"][-1]:
             buffer.on_episode_end()
-        buffer.sample(work.batch)
+        batch = buffer.sample(work.batch)
+        if work.learns:
+            learner(batch).block_until_ready()
 
     assert work.cycles % work.envs == 0, "an episode must end where an add does"
     groups = rows(jax.tree.map(lambda x: x.reshape(-1, work.envs, *x.shape[1:]), stream))

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ class Workload:
     kind: str = "floats"  # or "small", "goals" or "pixels"
     adds: int = 1  # per cycle, from Python
     draws: int = 1  # batches per cycle
+    learns: bool = False  # from Python: each batch goes through `learner`
 
     @property
     def length(self):
@@ -121,6 +123,12 @@ def compiled(work, state, cycle):
         memory.temp_size_in_bytes > 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
     )
     return run
+
+
+@jax.jit
+def learner(batch: Any) -> jax.Array:
+    """Stands in for a network on JAX's first device: reads all, and gives an error for each row."""
+    return sum(jnp.abs(x.reshape(len(x), -1).mean(1)) for x in jax.tree.leaves(batch))
 
 
 def interpreted(cycle, inputs, finish=lambda: None):
