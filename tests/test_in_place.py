@@ -238,10 +238,12 @@ def test_the_programs_that_a_stateful_compiles(sampler, storage, monkeypatch):
 
     def spy(function, **options):
         program = jit(function, **options)
+        if "donate_argnums" not in options:  # a part of another program
+            return program
 
         def call(*arguments):
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-            calls.append((program.lower(*shapes).compile(), shapes[0]))
+            calls.append(program.lower(*shapes).compile())
             return program(*arguments)
 
         return call
@@ -255,5 +257,5 @@ def test_the_programs_that_a_stateful_compiles(sampler, storage, monkeypatch):
         replay.update_priorities(batch.index, np.ones(8))
     replay.end_episodes()
     assert len(calls) == 4
-    for call in calls:
-        assert_no_copy(*call)
+    for program in calls:
+        assert_no_copy(program, replay.state)

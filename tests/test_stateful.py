@@ -302,3 +302,28 @@ def test_it_wraps_a_sharded_buffer():
     replay.update_priorities(batch.index, np.full(8, 2.0))
     assert held(replay) == [0, 1, 2, 3] + [1] * 4 + [2] * 8 and replay.stats().max_priority == 2
     assert replay.read(replay.locate(4)).data == 1 and replay.pop(1)[0].tolist() == [[0, 1, 2, 3]]
+
+
+def test_a_step_unlike_the_one_before_it_is_checked_afresh():
+    step = {"x": np.arange(3, dtype=np.float32), "n": np.array(1, np.int32), "none": None}
+    replay, expected = jxr.Stateful(jxr.Buffer(20), step), []
+    for change, error in [
+        ({"x": np.arange(6, dtype=np.float32)[::-2]}, None),
+        ({"x": np.array([7, 8, 9], np.int32)}, None),  # as many bytes
+        ({"x": np.full(3, 0.5)}, None),
+        ({"x": np.ones((3, 1), np.float32)}, ValueError),
+        ({"x": [1.0, 2.0, 3.0]}, ValueError),
+        ({"n": np.array(0.5, np.float32)}, TypeError),
+        ({"none": np.ones(1)}, ValueError),
+        ({"more": np.ones(1)}, ValueError),
+    ]:
+        replay.add(step)
+        expected.append(step["x"])
+        if error:
+            with pytest.raises(error, match=next(iter(change))):
+                replay.add(step | change)
+        else:
+            replay.add(step | change)
+            expected.append(change["x"])
+    steps, mask = jax.device_get(replay.contents())
+    np.testing.assert_array_equal(steps["x"][mask], expected)

@@ -121,6 +121,8 @@ def batch_shape(batch_size: Any, beta: Scalar | None) -> tuple[int, ...]:
     """Check `sample`'s arguments, and return the batch size as a shape."""
     if beta is not None:
         check_range("beta", beta, 1)
+    if type(batch_size) is int and 0 < batch_size < 2**31:
+        return (batch_size,)
     sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
     shape = tuple(whole("batch_size", size, 1) for size in sizes)
     if math.prod(shape) >= 2**31:

@@ -34,11 +34,15 @@ class Intake:
         )
         self.is_sharded = isinstance(buffer, Sharded)
         self.recorders: dict[Any, Callable[[list[Any]], Record]] = {}
+        self.latest: dict[Any, Callable[[Any], Record | None]] = {}
         self.lengths: set[int] = set()
 
     def record(self, method: str, arguments: tuple[Any, ...]) -> Record | None:
         """For `add` with `(step, priority, where)`, or `update_priorities` with its own."""
-        leaves, structure = jax.tree_util.default_registry.flatten(arguments)
+        call = method, arguments[1] is None, arguments[2] is None
+        if (again := self.latest.get(call)) and (record := again(arguments)):
+            return record
+        leaves, structure = jax.tree.flatten(arguments)
         if self.is_sharded or (not self.on_host and _has_arrays(leaves)):
             return None
         try:
@@ -48,10 +52,11 @@ class Intake:
         except jax.errors.JaxRuntimeError:  # JAX's transfer guard wants to be told, which is slower
             arrays = list(map(np.asarray, jax.device_get(leaves)))
         kind = method, structure, *map(_LAYOUT, arrays)
-        if (record := self.recorders.get(kind)) is None:
+        if (write := self.recorders.get(kind)) is None:
             with SignalsHeld():  # a handler could not use the buffer while this traces
-                record = self.recorders[kind] = self._recorder(method, arguments, arrays)
-        return record(arrays)
+                write = self.recorders[kind] = self._recorder(method, arguments, arrays)
+        self.latest[call] = _for_the_like(structure, leaves, arrays, write)
+        return write(arrays)
 
     def blocks(self, steps: PyTree, where: Any, priority: Any) -> list[tuple[Any, ...]]:
         """The arguments of an `extend`, in blocks of a bounded number of lengths."""
@@ -104,6 +109,26 @@ class Intake:
             method, jax.tree.structure(arguments), tuple(zip(shapes, dtypes, strict=True))
         )
         return recorder(form, names, arrays, filler)
+
+
+def _for_the_like(
+    structure: Any, leaves: list[Any], arrays: list[Any], write: Callable[[list[Any]], Record]
+) -> Callable[[Any], Record | None]:
+    """Records arguments that are just like these. Comparing is quicker than working out a kind."""
+    types, layouts = [*map(type, leaves)], [*map(_LAYOUT, arrays)]
+    is_plain = set(types) == {np.ndarray}
+
+    def again(arguments: Any) -> Record | None:
+        try:
+            leaves = structure.flatten_up_to(arguments)
+            if [*map(type, leaves)] != types:
+                return None
+            arrays = leaves if is_plain else [*map(np.asarray, leaves)]
+        except (ValueError, TypeError, jax.errors.JaxRuntimeError):
+            return None
+        return write(arrays) if [*map(_LAYOUT, arrays)] == layouts else None
+
+    return again
 
 
 @functools.lru_cache(64)

@@ -17,15 +17,18 @@ from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
 from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree
+from jaxreplay._host import inline
 from jaxreplay._host.signals import SignalsHeld
-from jaxreplay._host.staging import Record, groups
+from jaxreplay._host.staging import Group, Record, joined
 from jaxreplay._ops.compat import current_trace, small_program_options
 from jaxreplay._wrappers.sharded import Sharded
 
 # A call that donates the state and then runs out of memory takes the state with it. So only a
-# batch of at most this many bytes is drawn in the same call as the writes before it.
+# batch of at most this many bytes is drawn in the same call as the writes before it. On CPU, it
+# is also drawn on one thread.
 _SMALL_BATCH = 2**22
-_ONE_THREAD = 2**18  # bytes; on CPU, more threads cost a smaller batch more than they save
+_ONE = struct.pack("=I", 1)
+_AS_IT_IS = contextlib.nullcontext()
 
 _OWNERS: "weakref.WeakSet[Owner]" = weakref.WeakSet()
 _OWNERS_LOCK = threading.RLock()
@@ -37,19 +40,26 @@ class Owner:
     Whatever is raised at whatever moment, the two together hold each write once.
     """
 
-    state: State
-
-    def __init__(self, buffer: Buffer | Sharded, state: State, previous: "Owner | None") -> None:
-        self.buffer, self.state = buffer, state
+    def __init__(
+        self, buffer: Buffer | Sharded, state: State, previous: "Owner | None", may_block: bool
+    ) -> None:
+        self.buffer, self.may_block = buffer, may_block
+        self.leaves = jax.tree.leaves(state)  # a list passes through jit faster
+        self.structure: Any = jax.tree.structure(state)
         self.platform = next(iter(state.ring.head.devices())).platform
         self.waiting: list[Record] = []
         self.trace = current_trace()
         self.programs: dict[Any, Any] = {}
         self.batch_bytes: dict[Any, int] = {}
-        if previous and previous.buffer is buffer:
+        if previous and previous.buffer is buffer and previous.structure == self.structure:
             self.programs = previous.programs
         with _OWNERS_LOCK:
             _OWNERS.add(self)
+
+    @property
+    def state(self) -> State:
+        state: State = self.structure.unflatten(self.leaves)
+        return state
 
     def unshared(self, state: State) -> State:
         """A copy if another owner holds this state, as its next write would delete it."""
@@ -86,7 +96,7 @@ class Owner:
             self._flush()
             for arguments in calls:
                 with _expected():
-                    self.state = program(self.state, *arguments)
+                    self.leaves = jax.tree.leaves(program(self.state, *arguments))
 
     def sample(self, key: int, shape: tuple[int, ...], beta: Any, options: dict[str, Any]) -> Batch:
         draw = shape, beta is not None, jax.tree.structure(options) if options else None
@@ -96,7 +106,7 @@ class Owner:
             size = self._measure(shape, options) if is_new else self.batch_bytes[draw]
             if size > _SMALL_BATCH:
                 self._flush()
-            batch: Batch = self._run((*draw, size <= _ONE_THREAD), words, options)
+            batch: Batch = self._run((*draw, size <= _SMALL_BATCH), words, options)
         if is_new:  # so that running out of memory raises here
             jax.block_until_ready(batch)
             self.batch_bytes[draw] = size
@@ -111,25 +121,23 @@ class Owner:
         if self.waiting:
             self._run(None, b"", {})
 
-    def _run(self, draw: Any, words: bytes, options: dict[str, Any]) -> Any:
+    def _run(self, draw: Any, tail: bytes, options: dict[str, Any]) -> Any:
         """One call: all that waits, and then a draw, if any."""
-        writes = groups(self.waiting)
-        kinds = tuple([group.kind for group in writes])
-        if (program := self.programs.get((kinds, draw))) is None:
-            program = self.programs[kinds, draw] = jax.jit(
-                functools.partial(_cycle, self.buffer, kinds, draw),
-                donate_argnums=(0,) if writes else (),
-                compiler_options=small_program_options(self.platform)
-                if not draw or draw[-1]
-                else None,
-            )
-        joined = np.frombuffer(b"".join([*[group.words for group in writes], words]), np.uint32)
+        groups, words, large = joined(self.waiting, tail + _ONE)
+        if (program := self.programs.get((groups, draw))) is None:
+            program = self.programs[groups, draw] = self._program(groups, draw)
         with _expected():
-            state, batch = program(self.state, joined, [group.large for group in writes], options)
-        if writes:
-            self.state = state
+            leaves, batch = program(self.leaves, words, large, options)
+        if groups:
+            self.leaves = leaves
             self.waiting.clear()
         return batch
+
+    def _program(self, groups: tuple[Group, ...], draw: Any) -> Any:
+        options = small_program_options(self.platform) if not draw or draw[-1] else None
+        is_inline = bool(options) and self.may_block and isinstance(self.buffer, Buffer)
+        cycle = functools.partial(_cycle, self.buffer, self.structure, groups, draw, is_inline)
+        return jax.jit(cycle, donate_argnums=(0,) if groups else (), compiler_options=options)
 
     def _measure(self, shape: tuple[int, ...], options: dict[str, Any]) -> int:
         def sample(state: State, key: Array, options: dict[str, Any]) -> Batch:
@@ -144,11 +152,11 @@ def _expected() -> contextlib.AbstractContextManager[Any]:
 
     JAX's checks for that raise after the call, when its state has already been donated.
     """
-    moving = jax.transfer_guard_host_to_device("allow")
-    if not (jax.debug_nans.value or jax.debug_infs.value):
-        return moving
+    guard = jax.transfer_guard_host_to_device
+    if not (guard.value or jax.debug_nans.value or jax.debug_infs.value):
+        return _AS_IT_IS
     with contextlib.ExitStack() as stack:
-        for context in (moving, jax.debug_nans(False), jax.debug_infs(False)):
+        for context in (guard("allow"), jax.debug_nans(False), jax.debug_infs(False)):
             stack.enter_context(context)
         return stack.pop_all()
 
@@ -162,23 +170,39 @@ def _call(buffer: Any, method: str, static: tuple[Any, ...], state: State, *argu
 
 def _cycle(
     buffer: Buffer | Sharded,
-    kinds: tuple[Any, ...],
+    structure: Any,
+    groups: tuple[Group, ...],
     draw: Any,
-    state: State,
+    is_inline: bool,
+    leaves: list[Array],
     words: Array,
     large: list[tuple[Array, ...]],
     options: dict[str, PyTree],
-) -> tuple[State | None, Batch | None]:
-    for (form, rows), arrays in zip(kinds, large, strict=True):
-        mine, words = words[: rows * form.width], words[rows * form.width :]
-        arguments = form.unpack(mine.reshape(rows, form.width), arrays)
-        if form.method == "add":
-            steps, priority, where = arguments
-            state = buffer.extend(state, steps, where, priority=priority)
-        else:
-            state = buffer.update_priorities(state, *jax.tree.map(lambda x: x[0], arguments))
-    batch = None
-    if draw:
-        beta = lax.bitcast_convert_type(words[2], jnp.float32) if draw[1] else None
-        batch = buffer.sample(state, words[:2], draw[0], beta, **options)
-    return state if kinds else None, batch
+) -> tuple[list[Array] | None, Batch | None]:
+    """`words` are those of each group, then the key and beta of a draw, and last a 1."""
+
+    def write(state: State) -> State:
+        rest = words
+        for (form, rows), arrays in zip(groups, large, strict=True):
+            mine, rest = rest[: rows * form.width], rest[rows * form.width :]
+            arguments = form.unpack(mine.reshape(rows, form.width), arrays)
+            if form.method == "add":
+                steps, priority, where = arguments
+                state = buffer.extend(state, steps, where, priority=priority)
+            else:
+                state = buffer.update_priorities(state, *jax.tree.map(lambda x: x[0], arguments))
+        return state
+
+    def sample() -> Batch:
+        beta = lax.bitcast_convert_type(words[-2], jnp.float32) if draw[1] else None
+        return buffer.sample(state, words[-4:-2], draw[0], beta, **options)
+
+    state = structure.unflatten(leaves)
+    if is_inline:
+        one = inline.undispatched(words[-1])
+        state = inline.changed(one, write, state) if groups else state
+        batch = draw and inline.made(one, sample)
+    else:
+        state = write(state)
+        batch = draw and sample()
+    return jax.tree.leaves(state) if groups else None, batch

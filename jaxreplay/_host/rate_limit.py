@@ -99,7 +99,8 @@ class Gate:
         self._wait(lambda balance: balance.may_add(steps), timeout, "rows to be sampled")
 
     def before_sample(self, rows: int, timeout: float | None) -> None:
-        self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
+        if self.balance or self.closed or timeout is not None:
+            self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
 
     def count(self, added: int = 0, sampled: int = 0) -> None:
         if self.balance:

@@ -2,10 +2,12 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
 import contextlib
+import itertools
 import signal
 import threading
 from typing import Any
 
+_GET = _signal.getsignal
 _NUMBERS = sorted(int(number) for number in signal.valid_signals() if number < 32)
 
 
@@ -23,10 +25,9 @@ class SignalsHeld:
         if threading.current_thread() is not threading.main_thread():
             return
         try:
-            for number, handler in zip(_NUMBERS, map(_signal.getsignal, _NUMBERS), strict=True):
-                if callable(handler):
-                    self.handlers[number] = handler
-                    _signal.signal(number, self.waiting.__setitem__)
+            for number in itertools.compress(_NUMBERS, map(callable, map(_GET, _NUMBERS))):
+                self.handlers[number] = _GET(number)
+                _signal.signal(number, self.waiting.__setitem__)
         except BaseException:  # from a handler that was not yet swapped
             self.__exit__()
             raise

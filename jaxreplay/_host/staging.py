@@ -7,11 +7,10 @@ leaves of all waiting writes travel as one array of words.
 import bisect
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +23,7 @@ from jaxreplay._ops.dtypes import from_bits
 _SMALL = 2**14  # bytes; a larger leaf travels as an array of its own
 _GROUPS = 1, 4, 32, 256  # rows are padded to one of these, so that few programs are compiled
 _GROUP_BYTES = 2**21
-_FORM = operator.itemgetter(0)
+_WORDS = operator.itemgetter(1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,13 +92,16 @@ def recorder(
         if array.dtype != dtype
     ]
 
-    pick, padding = _picker(small), bytes(-sum(map(form.bytes_of, small)) % 4)
+    pick, padding = _picker([*small, -1]), bytes(-sum(map(form.bytes_of, small)) % 4)
 
     def record(arrays: list[Any]) -> Record:
-        arrays.append(filler)
+        arrays += filler, padding
         for number, name, dtype in casts:
             arrays[number] = narrow(name, arrays[number], dtype)
-        words = b"".join(map(np.ndarray.tobytes, pick(arrays))) + padding
+        try:
+            words = b"".join(pick(arrays))
+        except TypeError:  # an array with strides
+            words = b"".join(x.tobytes() for x in pick(arrays)[:-1]) + padding
         return form, words, [_aligned(arrays[number]) for number in alone] if alone else ()
 
     return record
@@ -121,25 +123,35 @@ def _aligned(array: Any) -> Any:
     return copy
 
 
-class Group(NamedTuple):
-    """Records of one form, padded with zeros."""
-
-    kind: tuple[Form, int]  # the form, and the rows after padding
-    words: bytes
-    large: tuple[Any, ...]
+Group = tuple[Form, int]  # records of one form, and their number after padding
 
 
-def groups(records: list[Record]) -> list[Group]:
-    return [_group(*zip(*run, strict=True)) for _, run in itertools.groupby(records, _FORM)]
+def joined(records: list[Record], tail: bytes) -> tuple[tuple[Group, ...], Any, list[Any]]:
+    """The groups, their words with `tail` after them, and the large leaves of each.
+
+    Only the first record may differ in form from the rest.
+    """
+    if not records:
+        return (), np.frombuffer(tail, np.uint32), []
+    groups, padding = _groups(records[0][0], records[-1][0], len(records))
+    first, last = records[0][2], records[-1][2]
+    if last:
+        leaves = zip(*(record[2] for record in records[len(groups) - 1 :]), strict=True)
+        last = [_stacked(leaf, groups[-1][1]) for leaf in leaves]
+    large = [first, last][-len(groups) :]
+    return groups, np.frombuffer(b"".join((*map(_WORDS, records), padding, tail)), np.uint32), large
 
 
-def _group(forms: Sequence[Form], words: Sequence[bytes], large: Sequence[Any]) -> Group:
-    form = forms[0]
-    if len(forms) == 1:
-        return Group((form, 1), words[0], tuple(large[0]))
-    rows = _GROUPS[bisect.bisect_left(_GROUPS, len(forms))]
-    stacks = [padded(np.concatenate(leaf), rows) for leaf in zip(*large, strict=True)]
-    return Group((form, rows), b"".join(words).ljust(4 * form.width * rows, b"\0"), tuple(stacks))
+@functools.lru_cache(16)
+def _groups(first: Form, last: Form, records: int) -> tuple[tuple[Group, ...], bytes]:
+    lead = () if first is last else ((first, 1),)
+    records -= len(lead)
+    rows = _GROUPS[bisect.bisect_left(_GROUPS, records)]
+    return (*lead, (last, rows)), bytes(4 * last.width * (rows - records))
+
+
+def _stacked(arrays: Sequence[Any], rows: int) -> Any:
+    return arrays[0] if rows == 1 else padded(np.concatenate(arrays), rows)
 
 
 def padded(array: Any, rows: int) -> Any:

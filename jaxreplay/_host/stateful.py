@@ -299,7 +299,7 @@ class Stateful:
         jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
         if previous and (spec := state.layout.value.spec) != self._intake.spec:
             self._watch = Watch(spec.step, parts.num_envs)
-        owner = Owner(buffer, state, previous)
+        owner = Owner(buffer, state, previous, may_block=not self._delivery.prefetch)
         self._intake, self._owner = Intake(buffer, state, owner.platform == "cpu"), owner
         self._delivery.ahead.clear()
         # Asking whether it is empty waits for the device, so ask only while it still could be.

@@ -103,15 +103,15 @@ def _reduced(values: list[Array], reads: list[Array]) -> list[Array]:
     flag = jnp.bool_(False)
     for leaf in reads:
         flag ^= leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)
-    words = [lax.bitcast_convert_type(x, jnp.uint32) for x in values]
-    twice = [jnp.broadcast_to(x, (2, *values[0].shape)) for x in (flag.astype(jnp.uint32), *words)]
+    twice = [jnp.broadcast_to(x, (2, *values[0].shape)) for x in (flag.astype(jnp.uint32), *values)]
 
     def merge(left: list[Array], right: list[Array]) -> list[Array]:
         nothing = left[0] & right[0] & (left[0] ^ right[0])  # but XLA cannot tell
-        return [a | b | nothing for a, b in zip(left, right, strict=True)]
+        cast = lax.bitcast_convert_type  # in here, it costs no kernel of its own
+        pairs = zip(left, right, strict=True)
+        return [cast(cast(a, "uint32") | cast(b, "uint32") | nothing, a.dtype) for a, b in pairs]
 
-    _, *words = lax.reduce(twice, [np.uint32(0)] * len(twice), merge, [0])
-    return [lax.bitcast_convert_type(w, x.dtype) for w, x in zip(words, values, strict=True)]
+    return list(lax.reduce(twice, [np.zeros((), x.dtype) for x in twice], merge, [0])[1:])
 
 
 def after(value: Array, *reads: Any) -> Array:

@@ -41,7 +41,10 @@ def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def small_program_options(platform: str) -> dict[str, Any] | None:
-    """On CPU, XLA hands every read of a large array to several threads, however little it reads."""
+    """On CPU, XLA hands every read of a large array to several threads, however little it reads.
+
+    It also moves work out of loops, which undoes `_host/inline.py`.
+    """
     if platform != "cpu" or _VERSION < _FULL:  # older releases do not take this option
         return None
-    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,while-loop-invariant-code-motion"}

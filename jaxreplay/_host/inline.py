@@ -1,0 +1,50 @@
+"""Makes a program run on the thread that calls it, on CPU.
+
+XLA hands a program to one thread, which hands its kernels to another. Waking those, and then the
+caller, takes several times as long as a small write and draw. No option of `jit` turns that off,
+but the shape of a program does. Each function here takes `one`, a 1 that XLA cannot see.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import layout
+
+from jaxreplay._core.types import Array
+from jaxreplay._ops.dtypes import is_key
+
+T = TypeVar("T")
+
+
+def undispatched(one: Array) -> Array:
+    """Returns `one`. JAX dispatches no program that was given a callback, even an unused one."""
+    return lax.cond(True, lambda: one, lambda: jax.pure_callback(abs, one, one))
+
+
+def changed(one: Array, function: Callable[[T], T], value: T) -> T:
+    """`function(value)`, in place. A program of a few operations keeps its kernels to itself."""
+    result: T = lax.fori_loop(jnp.zeros_like(one), one, lambda _, x: function(x), value)
+    return result
+
+
+def made(one: Array, function: Callable[[], T]) -> T:
+    """`function()`, as one operation. Unlike a loop, a branch needs no first value."""
+    function = jax.jit(function)  # traced once
+    like = jax.eval_shape(function)
+    result: T = lax.cond(
+        one > 0,
+        lambda: jax.tree.map(_row_major, function()),
+        lambda: jax.tree.map(jnp.zeros_like, like),
+    )
+    return result
+
+
+def _row_major(array: Array) -> Array:
+    """Or XLA leaves a stack of frames as it lies, and transposes it afterwards on other threads."""
+    if is_key(array.dtype):
+        return array
+    constrained: Array = layout.with_layout_constraint(array, layout.Layout((*range(array.ndim),)))
+    return constrained
