@@ -246,3 +246,19 @@ def test_a_constant_mask_is_not_counted_while_compiling(monkeypatch):
 
     jax.eval_shape(extend, buffer.init(0.0))
     assert operands and all(isinstance(x, jax.core.Tracer) for x in operands)
+
+
+@pytest.mark.slow
+def test_debugging_without_jit_gives_the_same_batch():
+    buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+
+    def run():
+        replay = jxr.Stateful(buffer, jxr.Transition(0.0, 0, 0.0, 0.0, False, False))
+        replay.add(jxr.Transition(1.0, 2, 3.0, 4.0, False, 0), where=True, priority=2.0)
+        replay.end_episodes(True)
+        replay.update_priorities(replay.locate([0]), [5.0])
+        return replay.sample(2), buffer.add(replay.state, jxr.Transition(*[1] * 6), 1).ring
+
+    with jax.disable_jit():
+        eager = run()
+    assert_equal(eager, run())

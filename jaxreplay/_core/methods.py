@@ -218,26 +218,32 @@ def _engine(buffer: Methods, options: dict[str, Any], **changes: Any) -> Engine:
     return dataclasses.replace(engine, parts=parts)
 
 
+def _arrays(tree: PyTree) -> Any:
+    """As `jit` passes them on, also under `jax.disable_jit`."""
+    return jax.tree.map(jax.numpy.asarray, tree)
+
+
 @jax.jit
 def _init(buffer: Methods, example: PyTree) -> State:
-    return engine_of(buffer).init(example)
+    return engine_of(buffer).init(_arrays(example))
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _run(buffer: Methods, state: State, arguments: tuple[Any, ...], function: Any) -> Any:
-    return engine_of(buffer).run(function, state, *arguments)
+    return engine_of(buffer).run(function, state, *_arrays(arguments))
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _at(buffer: Methods, state: State, index: Index, rows: tuple[Any, ...], function: Any) -> Any:
     writes = function is not reading.extent
-    return engine_of(buffer).at(function, state, index, *rows, writes=writes)
+    return engine_of(buffer).at(function, state, index, *_arrays(rows), writes=writes)
 
 
 @functools.partial(jax.jit, static_argnums=5)
 def _add(buffer: Methods, state: State, steps: Any, where: Any, priority: Any, time: bool) -> Any:
     function = functools.partial(writing.add, has_time=time)
     split = Split.TIME_ENV if time else Split.ENV
+    steps, where, priority = _arrays((steps, where, priority))
     return engine_of(buffer).run(function, state, steps, where, priority, split=split, out=State)
 
 
@@ -256,6 +262,7 @@ def _read(buffer: Methods, state: State, index: Index, key: Array | None, option
 
 @jax.jit
 def _end_episodes(buffer: Methods, state: State, where: Array | None) -> Any:
+    where = _arrays(where)
     return engine_of(buffer).run(writing.end_episodes, state, where, split=Split.ENV, out=State)
 
 
