@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import layout
 
 from jaxreplay._core.types import Array
+from jaxreplay._ops.compat import FUSES_LOOPS
 from jaxreplay._ops.dtypes import is_key
 
 T = TypeVar("T")
@@ -31,14 +32,18 @@ def changed(one: Array, function: Callable[[T], T], value: T) -> T:
 
 
 def made(one: Array, function: Callable[[], T]) -> T:
-    """`function()`, as one operation. Unlike a loop, a branch needs no first value."""
+    """`function()`, as one operation."""
     function = jax.jit(function)  # traced once
     like = jax.eval_shape(function)
-    result: T = lax.cond(
-        one > 0,
-        lambda: jax.tree.map(_row_major, function()),
-        lambda: jax.tree.map(jnp.zeros_like, like),
-    )
+
+    def make(*_: T) -> T:
+        result: T = jax.tree.map(_row_major, function())
+        return result
+
+    if FUSES_LOOPS:
+        return changed(one, make, jax.tree.map(jnp.zeros_like, like))
+    # Otherwise a branch is quicker, as it needs no first value.
+    result: T = lax.cond(one > 0, make, lambda: jax.tree.map(jnp.zeros_like, like))
     return result
 
 

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 _VERSION = jax.__version_info__[:3]
 _FULL = 0, 10, 2  # from here on, Sharded and checkpoints work too
+FUSES_LOOPS = _VERSION >= (0, 12)  # on CPU, XLA makes one kernel of a small loop of any operations
 
 
 def require_recent(feature: str) -> None:
