@@ -32,11 +32,12 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/growth.py
 
-accelerators: .venv-accelerators/.has-compilers
-	.venv-accelerators/bin/python benchmarks/accelerators/check.py
+PLATFORMS ?= gpu tpu
+accelerators: $(PLATFORMS:%=.venv-accelerators/.has-%-compiler)
+	.venv-accelerators/bin/python benchmarks/accelerators/check.py --platforms $(PLATFORMS)
 
 # The compilers take 1.5 GB and fit one release of JAX, so they get an environment of their own.
-.venv-accelerators/.has-compilers: benchmarks/accelerators/requirements.txt
+.venv-accelerators/.has-%-compiler: benchmarks/accelerators/requirements-%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q jax==0.10.2 -e .
 	$(@D)/bin/python -m pip install -q --no-deps -r $<

@@ -8,6 +8,7 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import compilers
@@ -48,27 +49,32 @@ def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
     return counts
 
 
-def report(names: list[str], only: str) -> int:
+def report(names: list[str], only: str, platforms: list[str]) -> int:
     command = ["unshare", "--map-root-user", "--net", sys.executable, __file__, "--only", only]
     workers = [
         subprocess.Popen(
             [*command, "--platform", x], stdout=subprocess.PIPE, env=compilers.environment()
         )
-        for x in PLATFORMS
+        for x in platforms
     ]
     outputs = [worker.communicate()[0] for worker in workers]
     if any(worker.returncode for worker in workers):
         return 1
-    gpu, tpu = map(json.loads, outputs)
+    results = dict(zip(platforms, map(json.loads, outputs), strict=True))
+
+    def figure(platform: str, name: str, key: str, form: Callable[[Any], str]) -> str:
+        return form(results[platform][name][key]) if platform in results else "not run"
+
     print("| Case | GPU operations | In a scan | Target | GPU scratch | TPU scratch | TPU held |")
     print("| --- |" + " --: |" * 6)
     for name in names:
-        launches = *gpu[name]["operations"], CASES[name].launches or ""
-        scratch = (f"{counts[name]['scratch'] / 1e6:.1f} MB" for counts in (gpu, tpu))
-        print(f"| {name}", *launches, *scratch, f"{tpu[name]['held'] / 1e9:.2f} GB |", sep=" | ")
+        launches = results["gpu"][name]["operations"] if "gpu" in results else ["not run"] * 2
+        scratch = (figure(x, name, "scratch", lambda n: f"{n / 1e6:.1f} MB") for x in PLATFORMS)
+        held = figure("tpu", name, "held", lambda n: f"{n / 1e9:.2f} GB")
+        print(f"| {name}", *launches, CASES[name].launches or "", *scratch, f"{held} |", sep=" | ")
     misses = [
         f"Missed on the {platform.upper()}, {name}: {miss}"
-        for platform, counts in zip(PLATFORMS, (gpu, tpu), strict=True)
+        for platform, counts in results.items()
         for name in names
         for miss in counts[name]["misses"]
     ]
@@ -79,11 +85,12 @@ def report(names: list[str], only: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
+    parser.add_argument("--platforms", choices=PLATFORMS, nargs="+", default=PLATFORMS)
     parser.add_argument("--platform", choices=PLATFORMS, help="print one platform's counts as JSON")
     args = parser.parse_args()
     names = [name for name in CASES if re.search(args.only, name)]
     if args.platform is None:
-        return report(names, args.only)
+        return report(names, args.only, args.platforms)
     target = compilers.device(args.platform)
     print(json.dumps({name: measure(args.platform, target, CASES[name]) for name in names}))
     return 0
