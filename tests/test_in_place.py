@@ -195,8 +195,13 @@ def two_draws(state, key, ordered):
 
 
 def test_two_draws_before_their_updates():
-    (sentence, *_) = jxr.find_copies(*in_a_loop(lambda *x: two_draws(*x, ordered=False)))
-    assert "the priorities" in sentence and "two samples come before their updates" in sentence
+    program, state = in_a_loop(lambda *x: two_draws(*x, ordered=False))
+    is_copied = program.memory_analysis().temp_size_in_bytes >= CAPACITY / 4
+    if is_copied or jax.__version_info__ < (0, 12, 2):  # from then on, XLA can order them itself
+        (sentence, *_) = jxr.find_copies(program, state)
+        assert "the priorities" in sentence and "two samples come before their updates" in sentence
+    else:
+        assert_no_copy(program, state)
     assert_no_copy(*in_a_loop(lambda *x: two_draws(*x, ordered=True)))
 
 
