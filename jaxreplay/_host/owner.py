@@ -17,9 +17,9 @@ from jaxreplay._core import checks
 from jaxreplay._core.buffer import Buffer
 from jaxreplay._core.state import State
 from jaxreplay._core.types import Array, Batch, PyTree
-from jaxreplay._host import inline
 from jaxreplay._host.signals import SignalsHeld
 from jaxreplay._host.staging import Group, Record, joined
+from jaxreplay._ops import inline
 from jaxreplay._ops.compat import current_trace, small_program_options
 from jaxreplay._wrappers.sharded import Sharded
 

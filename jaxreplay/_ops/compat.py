@@ -44,7 +44,7 @@ def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:
 def small_program_options(platform: str) -> dict[str, Any] | None:
     """On CPU, XLA hands every read of a large array to several threads, however little it reads.
 
-    It also moves work out of loops, which undoes `_host/inline.py`.
+    It also moves work out of loops, which undoes `inline.py`.
     """
     if platform != "cpu" or _VERSION < _FULL:  # older releases do not take this option
         return None

@@ -10,10 +10,9 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import layout
 
-from jaxreplay._core.types import Array
 from jaxreplay._ops.compat import FUSES_LOOPS
 from jaxreplay._ops.dtypes import is_key
 
