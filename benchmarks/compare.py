@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 from ours import HINDSIGHT, jaxreplay, stateful
 from peer_jax import bare_gather, cumsum
 from peer_numpy import numpy_goal_ranking, numpy_ring
-from workload import ALPHA, BETA, EPISODE, GAMMA, Run, Workload
+from timing import Run
+from workload import ALPHA, BETA, EPISODE, GAMMA, Workload
 
 import jaxreplay as jxr
 
@@ -34,11 +34,12 @@ def feeding(other: Callable[[Workload], Run], **parts: Any) -> dict[str, Any]:
     return contenders
 
 
-ON_HOST = "ours, in host memory"
+ON_HOST, COUNTER = "ours, in host memory", "ours, guarded by a counter"
 flashbax, cpprb = partial(peer, "peer_flashbax", "flashbax"), partial(peer, "peer_cpprb", "cpprb")
 PRIORITIZED = jxr.Prioritized(ALPHA, BETA)
 prioritized = partial(jaxreplay, sampler=PRIORITIZED)
-TREES = {"jaxreplay": prioritized, "flashbax": flashbax(), "cpprb": cpprb()}
+BOTH = {"jaxreplay": prioritized, "flashbax": flashbax()}
+TREES = BOTH | {"cpprb": cpprb()}
 UNIFORM = {
     "jaxreplay": jaxreplay,
     "flashbax": flashbax(prioritized=False),
@@ -47,6 +48,7 @@ UNIFORM = {
 }
 FROM_PYTHON = {"jaxreplay": partial(stateful, sampler=PRIORITIZED), "cpprb": cpprb()}
 FRAMES = partial(Workload, 2**17, batch=32, cycles=208, episode=208, kind="pixels")
+FILLING = partial(Workload, 2**18, held=800)
 COMPACT = jxr.Compact(4, axis=-1)
 # These need scratch memory in proportion to the capacity. Any other JAX contender must not.
 COPYING = "flashbax, copying its tree", "cumsum over all priorities"
@@ -58,6 +60,11 @@ ROWS = {
     ),
     "Uniform cycle": (Workload(), UNIFORM),
     "Prioritized, 8 seeds": (Workload(2**17, seeds=8, cycles=50), TREES),
+    "Prioritized, 8 seeds, guarded by can_sample": (
+        Workload(2**17, seeds=8, cycles=50, guard="can_sample"),
+        BOTH | {COUNTER: lambda work: prioritized(replace(work, guard="counter"))},
+    ),
+    "Prioritized, 64 seeds": (Workload(2**17, seeds=64, cycles=50), BOTH),
     "Prioritized, 1 env, batch 32": (Workload(envs=1, batch=32), TREES),
     "Prioritized, 1,024 envs, batch 4,096": (Workload(envs=1024, batch=4096, cycles=50), TREES),
     "Uniform, 1,024 envs, batch 32,768": (Workload(envs=1024, batch=32768, cycles=10), UNIFORM),
@@ -109,12 +116,19 @@ ROWS = {
         FRAMES(),
         {
             "jaxreplay": partial(jaxreplay, storage=COMPACT),
+            "flashbax": flashbax(prioritized=False),
             "cpprb": peer("peer_cpprb", "cpprb_frames"),
         },
     ),
+    "A whole DQN step, prioritized": (Workload(kind="small", trains=True), BOTH),
     "From Python: prioritized cycle": (Workload(), FROM_PYTHON),
     "From Python: 1 small env, 4 adds, batch 32": (
         Workload(envs=1, batch=32, kind="small", adds=4),
+        FROM_PYTHON,
+    ),
+    "From Python, still filling: prioritized cycle": (FILLING(), FROM_PYTHON),
+    "From Python, still filling: 1 small env, 4 adds, batch 32": (
+        FILLING(envs=1, batch=32, kind="small", adds=4),
         FROM_PYTHON,
     ),
     "From Python: an add alone, 1 small env": (
@@ -150,9 +164,15 @@ def build(work: Workload, contenders: dict[str, Any], notes: set[str]) -> dict[s
             runs[name] = contender(work)
         except ModuleNotFoundError as error:
             notes.add(f"Skipped {name}: {error.name} is not installed.")
-        if getattr(runs.get(name), "copies", False) and name not in COPYING:
-            raise SystemExit(f"{name} copies its buffer in {work}, so its time would mislead.")
     return runs
+
+
+def refuse_copies(row: str, runs: dict[str, Run]) -> None:
+    for name, run in runs.items():
+        # On an accelerator, flashbax's tree counts duplicates in an array as long as its capacity.
+        expected = name in COPYING or (name == "flashbax" and jax.default_backend() != "cpu")
+        if run.copies and not expected:
+            raise SystemExit(f'{name} copies its buffer in "{row}", so its time would mislead.')
 
 
 def version(package: str) -> str:
@@ -175,11 +195,13 @@ def summary(times):
 
 
 def plot(results, path):
+    import matplotlib.pyplot as plt  # report.py uses this file where Matplotlib may be missing
+
     ratios = {
         f"{row}: {name}": np.median(times) / np.median(contenders["jaxreplay"])
         for row, contenders in results.items()
         for name, times in contenders.items()
-        if name not in ("jaxreplay", "bare gather", "our uniform goals", ON_HOST, *COPYING)
+        if name not in ("jaxreplay", "bare gather", "our uniform goals", ON_HOST, COUNTER, *COPYING)
     }
     figure, axes = plt.subplots(figsize=(9, 1 + 0.32 * len(ratios)), layout="constrained")
     bars = axes.barh(list(ratios), np.array(list(ratios.values())) - 1, left=1)
@@ -206,7 +228,9 @@ def main():
     results, notes = {}, set[str]()
     for row, (work, contenders) in ROWS.items():
         if re.search(args.only, row):
-            results[row] = times = measure(build(work, contenders, notes), args.repeats)
+            refuse_copies(row, runs := build(work, contenders, notes))
+            results[row] = times = measure(runs, args.repeats)
+            del runs  # frees this row's buffers before the next row fills its own
             ours = times["jaxreplay"]
             lead = f"{row} | {summary(ours)}"
             for name in list(times)[1:]:

@@ -7,10 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from ours import HINDSIGHT, cycle_of, full
-from workload import EPISODE, GAMMA, Workload, compiled
+from loops import loop
+from ours import HINDSIGHT, calls_of, full
+from timing import compiled
+from workload import EPISODE, GAMMA, Workload
 
 import jaxreplay as jxr
+
+
+def usual(work: Workload, buffer: jxr.Buffer) -> Any:
+    return loop(work, None, calls_of(work, buffer))[1]
 
 
 def by_position(work: Workload, buffer: jxr.Buffer) -> Any:
@@ -94,12 +100,12 @@ def main():
         for power in POWERS:
             work = Workload(2**power, kind=kind)
             buffer = jxr.Buffer(work.capacity, work.envs, **parts)
-            state, cycle = full(work, buffer), CYCLES.get(re.split("[ ,]", name)[0], cycle_of)
+            state, cycle = full(work, buffer), CYCLES.get(re.split("[ ,]", name)[0], usual)
             jax.clear_caches()
             run = compiled(work, state, cycle(work, buffer))
             assert not run.copies, f"{name} copies the buffer"
             steady = np.median([run() for _ in range(11)])
-            compiles.append(run.compile_time)
+            compiles.append(run.compile_seconds)
             cycles.append(f"{1e6 * steady:,.0f} µs")
             del run, state
         times = f"{np.median(compiles):.1f} s | {load_time(parts, kind):.2f} s"

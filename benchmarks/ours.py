@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from workload import THRESHOLD, Run, Workload, compiled, interpreted, learner
+from loops import Calls, Drawn, loop
+from timing import Run, compiled, interpreted, learner
+from workload import THRESHOLD, Workload
 
 import jaxreplay as jxr
 
 HINDSIGHT = jxr.Hindsight(jxr.sparse_reward(THRESHOLD))
 
 
-def full(work, buffer):
+def full(work: Workload, buffer: jxr.Buffer) -> jxr.State:
     state, extend = buffer.init(work.example()), jax.jit(buffer.extend, donate_argnums=0)
     for block in work.filling():
         state = extend(state, block)
@@ -19,24 +21,26 @@ def full(work, buffer):
     return state
 
 
-def cycle_of(work, buffer, add=True):
-    def cycle(state, step, key):
-        if add:
-            state = buffer.add(state, step)
-        batch = buffer.sample(
-            state, key, (work.draws, work.batch) if work.draws > 1 else work.batch
-        )
+def calls_of(work: Workload, buffer: jxr.Buffer, add: bool = True) -> Calls:
+    def sample(state: jxr.State, key: jax.Array) -> Drawn:
+        shape = (work.draws, work.batch) if work.draws > 1 else work.batch
+        batch = buffer.sample(state, key, shape)
         errors = batch.data.reward
         if errors.ndim > batch.weight.ndim:
             errors = jxr.sequence_priority(errors, batch.mask)
-        return buffer.update_priorities(state, batch.index, errors * batch.weight), batch
+        return Drawn(batch, batch.data, batch.index, batch.weight, errors)
 
-    return cycle
+    return Calls(
+        buffer.add if add else lambda state, _: state,
+        sample,
+        buffer.update_priorities,
+        lambda state: buffer.can_sample(state, work.batch),
+    )
 
 
-def jaxreplay(work, add=True, **parts):
+def jaxreplay(work: Workload, add: bool = True, **parts: Any) -> Run:
     buffer = jxr.Buffer(work.capacity, work.envs, **parts)
-    return compiled(work, full(work, buffer), cycle_of(work, buffer, add))
+    return compiled(work, *loop(work, full(work, buffer), calls_of(work, buffer, add)))
 
 
 def stateful(work: Workload, sample: bool = True, on_host: bool = False, **parts: Any) -> Run:

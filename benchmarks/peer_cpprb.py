@@ -3,7 +3,8 @@
 import cpprb as library
 import jax
 import numpy as np
-from workload import ALPHA, BETA, EPISODE, THRESHOLD, interpreted, learner, rows
+from timing import interpreted, learner
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, rows
 
 
 def _fields(step):

@@ -5,7 +5,9 @@ import functools
 import flashbax as fbx
 import jax
 import jax.numpy as jnp
-from workload import ALPHA, BETA, GAMMA, compiled, fastest
+from loops import Calls, Drawn, loop
+from timing import compiled, fastest
+from workload import ALPHA, BETA, GAMMA
 
 import jaxreplay as jxr
 
@@ -13,15 +15,18 @@ import jaxreplay as jxr
 def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True):
     """XLA copies the tree, unless new priorities are `ordered` after the draw by its weights."""
     length = n_step or sequence or 1
-    glue = _n_step if n_step else _sequence if sequence else _first
-    layouts = [(length, True, glue)]
+    layouts = [(length, _whole, _n_step if n_step else _sequence if sequence else _first)]
     if length == 1:  # its flat buffer: two consecutive steps in place of a stored next_obs
-        layouts.append((2, False, _pair))
-    paths = [{"device": "cpu"}, {"device": "gpu"}] if prioritized else [{}]
+        layouts.append((2, _without_next, _pair))
+    if work.kind == "pixels":  # whole steps would take 56 KB each, so single frames replace them
+        layouts[0] = 5, _newest_frame, _restacked
+    # Its tree path for CPUs sets one priority at a time, which a GPU does in thousands of launches.
+    devices = ["cpu", "gpu"] if jax.default_backend() == "cpu" else ["gpu"]
+    paths = [{"device": device} for device in devices] if prioritized else [{}]
     return fastest(_variant(work, path, ordered, *layout) for layout in layouts for path in paths)
 
 
-def _variant(work, path, ordered, length, store_next, glue):
+def _variant(work, path, ordered, length, stored, glue):
     settings = {
         "add_batch_size": work.envs,
         "sample_batch_size": work.draws * work.batch,
@@ -35,9 +40,6 @@ def _variant(work, path, ordered, length, store_next, glue):
     else:
         buffer = fbx.make_trajectory_buffer(**settings)
 
-    def stored(step):
-        return step if store_next else step._replace(next_obs=None)
-
     @functools.partial(jax.jit, donate_argnums=0)
     def extend(state, block):
         return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(block)))
@@ -47,19 +49,43 @@ def _variant(work, path, ordered, length, store_next, glue):
         state = extend(state, block)
     assert state.is_full
 
-    def cycle(state, step, key):
-        state = buffer.add(state, jax.tree.map(lambda x: x[:, None], stored(step)), **path)
+    def add(state, step):
+        return buffer.add(state, jax.tree.map(lambda x: x[:, None], stored(step)), **path)
+
+    def sample(state, key):
         sample = buffer.sample(state, key)
         data, errors = glue(sample.experience)
         if not path:
-            return state, data
+            return Drawn(data, data, None, 1.0, errors)
         weight = sample.probabilities**-BETA
         weight /= weight.max()
-        errors = jnp.abs(errors * weight if ordered else errors)
-        state = buffer.set_priorities(state, sample.indices, errors + 1e-6, **path)
-        return state, (data, sample.indices, sample.probabilities, weight)
+        batch = data, sample.indices, sample.probabilities, weight
+        return Drawn(batch, data, sample.indices, weight if ordered else 1.0, errors)
 
-    return compiled(work, state, cycle)
+    def update(state, index, errors):
+        if not path:
+            return state
+        return buffer.set_priorities(state, index, jnp.abs(errors) + 1e-6, **path)
+
+    return compiled(work, *loop(work, state, Calls(add, sample, update, buffer.can_sample)))
+
+
+def _whole(step):
+    return step
+
+
+def _without_next(step):
+    return step._replace(next_obs=None)
+
+
+def _newest_frame(step):
+    return step._replace(obs=step.obs[..., -1], next_obs=None)
+
+
+def _restacked(steps):
+    """Stacks from five single frames. It does nothing about those that span an episode's end."""
+    step, frames = jax.tree.map(lambda x: x[:, 3], steps), jnp.moveaxis(steps.obs, 1, -1)
+    return step._replace(obs=frames[..., :4], next_obs=frames[..., 1:]), step.reward
 
 
 def _first(steps):

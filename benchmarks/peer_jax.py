@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from workload import ALPHA, BETA, Run, Workload, compiled
+from timing import Run, compiled
+from workload import ALPHA, BETA, Workload
 
 
 def _columns(work: Workload) -> Any:

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from workload import ALPHA, BETA, EPISODE, THRESHOLD, Run, Workload, interpreted
+from timing import Run, interpreted
+from workload import ALPHA, BETA, EPISODE, THRESHOLD, Workload
 
 
 def numpy_ring(work: Workload) -> Run:

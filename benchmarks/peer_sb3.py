@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv
-from workload import THRESHOLD, interpreted, rows
+from timing import interpreted
+from workload import THRESHOLD, rows
 
 
 class _GoalEnv(gym.Env):

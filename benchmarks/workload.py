@@ -1,13 +1,10 @@
-"""The data that every contender gets, and the loops that drive them."""
+"""The data that every contender gets."""
 
 import dataclasses
 import itertools
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
@@ -15,8 +12,6 @@ import jaxreplay as jxr
 ALPHA, BETA, GAMMA = 0.6, 0.4, 0.99
 EPISODE = 50
 THRESHOLD = 0.05  # of the sparse reward
-
-Run = Callable[[], float]  # seconds per cycle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +26,9 @@ class Workload:
     adds: int = 1  # per cycle, from Python
     draws: int = 1  # batches per cycle
     learns: bool = False  # from Python: each batch goes through `learner`
+    trains: bool = False  # compiled: a DQN chooses the actions and learns from each batch
+    guard: str | None = None  # compiled: learning waits for "can_sample", or for a "counter"
+    held: int | None = None  # steps in the buffer when timing starts; by default it is full
 
     @property
     def length(self):
@@ -55,16 +53,15 @@ class Workload:
         else:
             seen = floats(4 if self.kind == "small" else 17, time=count + 1)
         obs, next_obs = jax.tree.map(lambda x: x[:-1], seen), jax.tree.map(lambda x: x[1:], seen)
-        if self.kind in (
-            "floats",
-            "small",
-        ):  # an episode's final observation does not start the next
+        if self.kind in ("floats", "small"):  # a final observation does not start the next episode
             next_obs = np.where(truncated[..., None], -next_obs, next_obs)
         action = (floats() > 0).astype(np.int32) if self.kind == "small" else floats(6)
         return jxr.Transition(obs, action, floats(), next_obs, truncated & False, truncated)
 
-    def filling(self):
-        """Blocks of steps that fill a buffer."""
+    def filling(self) -> Iterator[jxr.Transition]:
+        """Blocks of steps that bring a buffer to where timing starts."""
+        if self.held:
+            return iter([self.steps(self.held // self.envs)])
         count = self.cycles if self.kind == "pixels" else 16 * EPISODE * max(16 // self.envs, 1)
         count = min(count, self.length // 2)
         return itertools.repeat(self.steps(count), self.length // count + 1)
@@ -78,81 +75,7 @@ class Workload:
         return jax.tree.map(lambda x: x[0, 0], self.steps(1))
 
 
-def compiled(work, state, cycle):
-    """A run of `cycle(state, step, key) -> (state, batch)` as one donated scan.
-
-    Every element of every batch flows into the result, so the compiler can drop nothing.
-    """
-
-    def absorb(total, leaf):
-        return total ^ leaf if leaf.dtype == bool else total + leaf
-
-    def scan(state, keys, steps):
-        def body(carry, inputs):
-            state, batch = cycle(carry[0], *inputs)
-            return (state, jax.tree.map(absorb, carry[1], batch)), None
-
-        batch = jax.eval_shape(cycle, state, *jax.tree.map(lambda x: x[0], (steps, keys)))[1]
-        return jax.lax.scan(body, (state, jax.tree.map(jnp.zeros_like, batch)), (steps, keys))[0]
-
-    steps = jax.device_put(work.steps())
-    if work.seeds:
-        state = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), state)
-        scan = jax.vmap(scan)
-        steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
-    shape = (work.seeds, work.cycles) if work.seeds else work.cycles
-    runs, keys, start = (
-        itertools.count(),
-        jax.random.split(jax.random.key(0), shape),
-        time.perf_counter(),
-    )
-    scan = jax.jit(scan, donate_argnums=0).lower(state, keys, steps).compile()
-
-    def run():
-        nonlocal state
-        keys = jax.random.split(jax.random.key(next(runs)), shape).block_until_ready()
-        start = time.perf_counter()
-        state, _ = jax.block_until_ready(scan(state, keys, steps))
-        return (time.perf_counter() - start) / work.cycles
-
-    # Batches and new steps need scratch memory; the smallest part of a buffer has 4 bytes a step.
-    memory, run.compile_time = scan.memory_analysis(), time.perf_counter() - start
-    rows = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    rows += sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
-    run.copies = (
-        memory.temp_size_in_bytes > 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
-    )
-    return run
-
-
-@jax.jit
-def learner(batch: Any) -> jax.Array:
-    """Stands in for a network on JAX's first device: reads all, and gives an error for each row."""
-    return sum(jnp.abs(x.reshape(len(x), -1).mean(1)) for x in jax.tree.leaves(batch))
-
-
-def interpreted(cycle, inputs, finish=lambda: None):
-    """A run of `cycle(input)` from a Python loop."""
-
-    def run():
-        start = time.perf_counter()
-        for item in inputs:
-            cycle(item)
-        finish()
-        return (time.perf_counter() - start) / len(inputs)
-
-    return run
-
-
 def rows(steps):
     """Split `[time, ...]` leaves into a list of steps."""
     count = len(jax.tree.leaves(steps)[0])
     return [jax.tree.map(lambda x, t=t: x[t], steps) for t in range(count)]
-
-
-def fastest(runs):
-    """The quickest of several ways to use one library, after a trial of each.
-
-    One that works in place is preferred: that is how the library is meant to run.
-    """
-    return min(runs, key=lambda run: (run.copies, min(run() for _ in range(4))))

@@ -1,0 +1,132 @@
+"""Turns a contender's cycle into a run that can be timed."""
+
+import dataclasses
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from workload import Workload
+
+Cycle = Callable[[Any, Any, jax.Array], tuple[Any, Any]]  # (state, step, key) -> (state, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Calling it runs many cycles, and returns the seconds that each took."""
+
+    time: Callable[[], float]
+    compile_seconds: float | None = None  # with tracing
+    peak_bytes: int | None = None  # the program's arguments, results and scratch memory
+    copies: bool = False  # its scratch memory is in proportion to the capacity
+
+    def __call__(self) -> float:
+        return self.time()
+
+
+def compiled(work: Workload, state: Any, cycle: Cycle) -> Run:
+    """A run of `cycle` as one donated scan.
+
+    Every element of every batch flows into the result, so the compiler can drop nothing.
+    """
+
+    def absorb(total: jax.Array, leaf: jax.Array) -> jax.Array:
+        return total ^ leaf if leaf.dtype == bool else total + leaf
+
+    def scan(state: Any, keys: jax.Array, steps: Any) -> Any:
+        def body(carry: Any, inputs: Any) -> tuple[Any, None]:
+            state, batch = cycle(carry[0], *inputs)
+            return (state, jax.tree.map(absorb, carry[1], batch)), None
+
+        batch = jax.eval_shape(cycle, state, *jax.tree.map(lambda x: x[0], (steps, keys)))[1]
+        return jax.lax.scan(body, (state, jax.tree.map(jnp.zeros_like, batch)), (steps, keys))[0]
+
+    shape = (work.seeds, work.cycles) if work.seeds else work.cycles
+    steps, keys = jax.device_put(work.steps()), jax.random.split(jax.random.key(0), shape)
+    if work.seeds:
+        steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
+        leaves, structure = jax.tree.flatten(state)
+        varies = _varying(scan, state, keys, steps) if work.guard else [True] * len(leaves)
+        axes = structure.unflatten(0 if x else None for x in varies)
+        state = structure.unflatten(
+            jnp.stack([leaf] * work.seeds) if x else leaf
+            for leaf, x in zip(leaves, varies, strict=True)
+        )
+        scan = jax.vmap(scan, (axes, 0, 0), (axes, 0))
+    jax.clear_caches()  # so that no contender's compile time gains from tracing done before
+    runs, start = itertools.count(), time.perf_counter()
+    program = jax.jit(scan, donate_argnums=0).lower(state, keys, steps).compile()
+    compile_seconds = time.perf_counter() - start
+
+    def run() -> float:
+        nonlocal state
+        keys = jax.random.split(jax.random.key(next(runs)), shape).block_until_ready()
+        start = time.perf_counter()
+        state, _ = jax.block_until_ready(program(state, keys, steps))
+        return (time.perf_counter() - start) / work.cycles
+
+    # Batches and new steps need scratch memory; the smallest part of a buffer has 4 bytes a step.
+    memory: Any = program.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    rows = results + sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
+    allowed = 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
+    peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
+    return Run(run, compile_seconds, peak, memory.temp_size_in_bytes > allowed)
+
+
+def _varying(scan: Callable[..., Any], state: Any, keys: jax.Array, steps: Any) -> list[bool]:
+    """Which leaves of a state `vmap` gives a seed axis, when the state is made inside it.
+
+    Agents make their state there, so all seeds share a leaf that their steps never change. A timed
+    run must start from a full buffer, so it is handed a state with those same axes.
+    """
+    found: list[bool] = []
+    probe = jax.custom_batching.custom_vmap(lambda leaves: leaves)
+
+    @probe.def_vmap
+    def _(size: int, batched: Any, leaves: Any) -> Any:
+        found.extend(batched[0])
+        return leaves, batched[0]
+
+    def train(state: Any, keys: jax.Array, steps: Any) -> Any:
+        return probe(jax.tree.leaves(scan(state, keys, steps)[0]))
+
+    jax.eval_shape(jax.vmap(train, (None, 0, 0)), state, keys, steps)
+    return found
+
+
+@jax.jit
+def learner(batch: Any) -> jax.Array:
+    """Stands in for a network on JAX's first device: reads all, and gives an error for each row."""
+    return sum(jnp.abs(x.reshape(len(x), -1).mean(1)) for x in jax.tree.leaves(batch))
+
+
+def interpreted(
+    cycle: Callable[[Any], Any], inputs: Sequence[Any], finish: Callable[[], Any] = lambda: None
+) -> Run:
+    """A run of `cycle(input)` from a Python loop."""
+
+    def run() -> float:
+        start = time.perf_counter()
+        for item in inputs:
+            cycle(item)
+        finish()
+        return (time.perf_counter() - start) / len(inputs)
+
+    return Run(run)
+
+
+def fastest(runs: Iterable[Run]) -> Run:
+    """The quickest of several ways to use one library. It counts as copying if they all do."""
+    best, least, copies = None, math.inf, True
+    for run in runs:
+        seconds, copies = run(), copies and run.copies
+        if seconds < 10 * least:  # one that is this far behind is not worth more trials
+            seconds = min(run() for _ in range(3))
+        if seconds < least:
+            best, least = run, seconds
+    assert best is not None
+    return dataclasses.replace(best, copies=copies)
