@@ -8,6 +8,7 @@ from pairs import first_quick, pairwise, slow
 
 import jaxreplay as jxr
 from jaxreplay._host import owner
+from jaxreplay._ops.copies import copies
 
 CAPACITY = 2**22
 RELABEL = jxr.Hindsight(jxr.sparse_reward(0.1), lambda achieved, goal, _: (achieved == goal).all())
@@ -40,7 +41,7 @@ OBS = {
 EXAMPLE = jxr.Transition(OBS, np.ones(2), 0.0, OBS, False, False)
 
 
-def training(buffer, envs, learn_first, rows=16):
+def training(buffer, envs, learn_first, rows=16, guarded=False):
     """As in an agent, what is learned depends on the batch, and what is added on that."""
 
     def act(state, params):
@@ -66,17 +67,25 @@ def training(buffer, envs, learn_first, rows=16):
         params += hidden.T @ (batch.weight[:, None] * errors)
         return buffer.update_priorities(state, batch.index, errors[:, 0]), params
 
+    def maybe_learn(state, params, key):
+        if not guarded:
+            return learn(state, params, key)
+        ready = buffer.can_sample(state, rows)
+        return jax.lax.cond(ready, learn, lambda *x: x[:2], state, params, key)
+
     def iterate(carry, key):
         state, params = carry
         if learn_first:
-            state, params = learn(state, params, key)
+            state, params = maybe_learn(state, params, key)
             return (act(state, params), params), None
-        return learn(act(state, params), params, key), None
+        return maybe_learn(act(state, params), params, key), None
 
     return lambda state, params, keys: jax.lax.scan(iterate, (state, params), keys)[0]
 
 
-def compiled(function, *arguments, **options):
+def compiled(function, *arguments, has_cond=False, **options):
+    if has_cond and jax.default_backend() == "gpu":
+        options["xla_gpu_copy_insertion_use_region_analysis"] = True  # as the manual advises
     if jax.__version_info__[:2] == (0, 10):  # as for users, whatever conftest.py has chosen
         options["xla_cpu_use_fusion_emitters"] = True
     jitted = jax.jit(function, donate_argnums=0, compiler_options=options or None)
@@ -124,6 +133,32 @@ def test_combinations(sampler, view, storage, relabels, learn_first, vmapped):
     assert_in_place(parts | {"hindsight": RELABEL if relabels else None}, learn_first, 2 * vmapped)
 
 
+@pytest.mark.parametrize(
+    ("sampler", "view", "storage", "learn_first", "guarded"),
+    first_quick(
+        [
+            ("prioritized", "n_step", "dense", False, True),
+            ("prioritized", "step", "dense", True, True),
+            ("three trees", "sequence", "dense", False, True),
+            ("uniform", "step", "dense", False, True),
+            ("distinct", "crossing", "dense", True, True),
+            # With these parts, seeds can differ in whether they can sample.
+            ("starts", "sequence", "dense", True, False),
+            ("ranking", "n_step", "dense", False, False),
+            ("prioritized", "step", "compact", True, False),
+        ]
+    ),
+)
+def test_seeds_that_make_their_own_state(sampler, view, storage, learn_first, guarded):
+    """Unlike a stack of states, they share the ring's counts, and may wait for `can_sample`."""
+    parts = {"view": VIEWS[view], "storage": STORAGES[storage], **SAMPLERS[sampler]}
+    buffer = jxr.Buffer(CAPACITY, 4, **parts, hindsight=RELABEL if sampler == "ranking" else None)
+    run = training(buffer, 4, learn_first, guarded=guarded)
+    train = jax.vmap(lambda params, keys: run(buffer.init(EXAMPLE), params, keys))
+    arguments = jnp.zeros((2, 8, 2)), jnp.zeros((2, 5, 2), jnp.uint32)
+    assert_no_copy(compiled(train, *arguments, has_cond=guarded), jax.eval_shape(train, *arguments))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize("sampler", ["three trees", "ranking"])
@@ -157,23 +192,31 @@ def test_single_calls(sampler):
         assert_no_copy(compiled(call, state, *arguments), state)
 
 
-@pytest.mark.parametrize("storage", first_quick(STORAGES))
-def test_a_loop_that_reads_rewrites_and_pops(storage):
+@pytest.mark.parametrize(
+    ("storage", "seeds"), first_quick([("dense", None), ("compact", None), ("dense", 2)])
+)
+def test_a_loop_that_reads_rewrites_and_pops(storage, seeds):
     buffer = jxr.Buffer(CAPACITY, 2, **SAMPLERS["starts"], storage=STORAGES[storage])
     step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE)
 
     def iterate(carry, key):
-        state = buffer.add(carry[0], step._replace(reward=carry[1]))
+        state, step = carry
+        state = buffer.add(state, step)
         batch = buffer.sample(state, key, (2, 4))
         later = batch.index.shift(buffer.extent(state, batch.index)[1])
         reward = buffer.read(state, later).data.reward + batch.data.reward
         state = buffer.rewrite(state, later, {"reward": reward})
         state, steps, _ = buffer.pop(buffer.update_priorities(state, later, reward), 1)
-        return (state, steps.reward[0]), None
+        return (state, step._replace(reward=steps.reward[0])), None
+
+    def run(state, step, keys):
+        return jax.lax.scan(iterate, (state or buffer.init(EXAMPLE), step), keys)[0]
 
     state, keys = jax.eval_shape(buffer.init, EXAMPLE), jax.random.split(jax.random.key(0), 5)
-    run = lambda state, keys: jax.lax.scan(iterate, (state, jnp.ones(2)), keys)[0]  # noqa: E731
-    assert_no_copy(compiled(run, state, keys), state)
+    if seeds:  # each makes its own state
+        step, keys = jax.tree.map(lambda x: jnp.stack([x] * seeds), (step, keys))
+        state, run = None, jax.vmap(run)
+    assert_no_copy(compiled(run, state, step, keys), jax.eval_shape(run, state, step, keys))
 
 
 SIMPLE = jxr.Buffer(CAPACITY, 4, sampler=jxr.Prioritized())
@@ -217,6 +260,13 @@ def test_other_causes_of_copies_are_named():
     stack = jax.eval_shape(jax.vmap(buffer.init), np.zeros(2))
     (sentence,) = jxr.find_copies(compiled(jax.vmap(maybe), stack, np.ones(2, bool)), stack)
     assert "lax.cond does under vmap" in sentence
+
+    def made_inside(key):
+        state = buffer.add(buffer.init(0.0), jax.random.normal(key))
+        return state, buffer.add(state, 1.0)  # keeps the older state
+
+    program = jax.jit(made_inside).lower(jax.random.key(0)).compile()
+    assert not any("donated" in sentence for sentence in jxr.find_copies(program, state))
     with pytest.raises(TypeError, match="needs a compiled program"):
         jxr.find_copies(jax.jit(buffer.add), state)
 
@@ -264,3 +314,23 @@ def test_the_programs_that_a_stateful_compiles(sampler, storage, monkeypatch):
     assert len(calls) == 4
     for program in calls:
         assert_no_copy(program, replay.state)
+
+
+def test_a_copy_around_a_cond_is_named():
+    """Only a GPU's compiler makes it, so this is the outline of such a program."""
+    text = """%skip (x: f32[99]) -> f32[99] {
+  %x = f32[99]{0} parameter(0)
+  ROOT %copy = f32[99]{0} copy(%x)
+}
+
+%learn (y: f32[99]) -> f32[99] {
+  %y = f32[99]{0} parameter(0)
+  %copy.1 = f32[99]{0} copy(%y)
+  ROOT %written = f32[99]{0} scatter(%copy.1, %at, %values)
+}
+
+ENTRY %main (go: pred[], z: f32[99]) -> f32[99] {
+  ROOT %cond = f32[99]{0} conditional(%go, %z, %z), true_computation=%learn, false_computation=%skip
+}
+"""
+    assert [(copy.size, copy.skips) for copy in copies(text)] == [(99, True), (99, False)]

@@ -74,7 +74,13 @@ def _cause(copy: Copy, parts: list[str], is_donated: bool) -> str:
             "to choose between two states, as lax.cond does under vmap. Skip steps with where= "
             "in its place."
         )
-    if not (copy.in_loop or is_donated):
+    if copy.skips:
+        return (
+            "around a lax.cond, as XLA does on a GPU when one branch writes to it. Write outside "
+            "the cond and skip rows with where=, or pass jax.jit the compiler_options "
+            '{"xla_gpu_copy_insertion_use_region_analysis": True}.'
+        )
+    if copy.is_argument and not (copy.in_loop or is_donated):
         return "at every call, because the state is not donated. Pass donate_argnums to jax.jit."
     when = "at every turn of a loop" if copy.in_loop else "at every call"
     if "the priorities" in parts:

@@ -28,4 +28,7 @@ class State(NamedTuple):
     largest: Array  # the largest priority accepted so far
 
     def __repr__(self) -> str:
-        return f"State({self.layout.value.maker})"
+        # A leaf may be anything, as in a tree of `vmap`'s axes.
+        seeds = getattr(getattr(self.ring, "head", None), "shape", ())[:-1]
+        stack = f"a stack of {' x '.join(map(str, seeds))}, each " if seeds else ""
+        return f"State({stack}{self.layout.value.maker})"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxreplay._ops import platform
 
@@ -53,7 +54,22 @@ def _scatter(
     numbers = lax.ScatterDimensionNumbers(
         tuple(range(1, values.ndim)), tuple(range(array.ndim - len(window))), tuple(range(axes))
     )
+    at = _for_each_seed(at, lax.stop_gradient((array, values)))
     return scatter(array, at, values, numbers, mode="drop")
+
+
+@custom_vmap
+def _for_each_seed(at: Array, operands: tuple[Array, Array]) -> Array:
+    """Returns `at`, which under `vmap` gets a seed axis if the operands have one.
+
+    To write at positions that all seeds share, JAX 0.5.3 transposes the whole array.
+    """
+    return at
+
+
+@_for_each_seed.def_vmap
+def _(size: int, batched: Any, at: Array, operands: tuple[Array, Array]) -> Any:
+    return _for_each_seed(at if batched[0] else lax.broadcast(at, (size,)), operands), True
 
 
 def put(array: Array, index: Where, values: Array | float, width: int | None = None) -> Array:
@@ -88,10 +104,30 @@ def once(*values: Array, after: Any = None) -> list[Array]:
 @jax.custom_jvp
 @jax.jit  # traced once for each shape
 def _once(values: list[Array], reads: list[Array]) -> list[Array]:
-    return platform.choose(values, reads, default=_reduced, gpu=_barred, tpu=_barred)
+    return _ordered(values, reads)
 
 
 _once.defjvp(lambda arrays, dots: (_once(*arrays), dots[0]))
+
+
+@custom_vmap
+def _ordered(values: list[Array], reads: list[Array]) -> list[Array]:
+    return platform.choose(values, reads, default=_reduced, gpu=_barred, tpu=_barred)
+
+
+@_ordered.def_vmap
+def _(size: int, batched: Any, values: list[Array], reads: list[Array]) -> Any:
+    """A value that all seeds share stays shared, although it waits for the reads of each.
+
+    Otherwise a ring's counts would get a seed axis, and a `cond` on `can_sample` would run both
+    branches and copy the buffer.
+    """
+    if differ := any(batched[0]):
+        values = [
+            x if has else lax.broadcast(x, (size,))
+            for x, has in zip(values, batched[0], strict=True)
+        ]
+    return _once(values, reads), [differ] * len(values)
 
 
 def _barred(values: list[Array], reads: list[Array]) -> list[Array]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 _COMPUTATION = re.compile(r"^(ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (.*?) ([a-z][a-z-]*)\((.*)", re.MULTILINE)
 _ARRAY = re.compile(r"([a-z]+\d*)\[([\d,]*)\]")
+_NAME = re.compile(r"[\w.-]+")
+_WRITES = re.compile(r" (scatter|dynamic-update-slice|while)\(")
 _MOVES = {"copy", "copy-start", "convert", "transpose", "reshape", "select", "fusion"}
 
 
@@ -15,7 +17,9 @@ class Copy(NamedTuple):
     dtype: str  # of the source, as XLA names it
     size: int  # elements
     in_loop: bool  # or in anything else that the program calls
+    skips: bool  # it lies in a branch of a `cond` that writes nothing
     selects: bool  # it chooses between two arrays
+    is_argument: bool  # the program takes an array of this dtype and size
 
 
 def xla_name(dtype: Any) -> str:
@@ -27,21 +31,34 @@ def copies(text: str) -> Iterator[Copy]:
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
     fused = set(re.findall(r" fusion\(.*calls=%?([\w.-]+)", text))
+    skipping = {x for x in branches(text) if not _WRITES.search(_with_callees(bodies[x], bodies))}
+    taken = " ".join(re.findall(r"^ENTRY (.*) -> ", text, re.MULTILINE))
     for entry, name, body in computations:
         instructions = [] if name in fused else _INSTRUCTION.findall(body)
         types = {result: kind for result, kind, _, _ in instructions}
-        for _, kind, operation, rest in instructions:
+        filled = set()  # arrays made of one number, as by `init`; XLA makes one and copies it
+        for result, kind, operation, rest in instructions:
+            names = [x for x in _NAME.findall(re.split(r"\)(?:, |$)", rest)[0]) if x in types]
+            operands = [types[x] for x in names if x not in filled]
+            if entry and names and all(size == 1 for _, size in _arrays(" ".join(operands))):
+                filled.add(result)
             work = _with_callees(f" {operation}({rest}", bodies) if operation in _MOVES else ""
-            if not work or re.search(r" (scatter|dynamic-update-slice|gather)\(", work):
+            if not work or _WRITES.search(work) or " gather(" in work:
                 continue
-            operands = [types.get(x, "") for x in re.findall(r"[\w.-]+", rest.split("), ")[0])]
             # A TPU's compiler may keep an array in its fast memory, which is no fault.
             if "S(1)" in "".join([kind, *operands]):
                 continue
             sizes = {size for _, size in _arrays(kind)}
             sources = [x for operand in operands for x in _arrays(operand) if x[1] in sizes]
             for source in set(sources):
-                yield Copy(*source, not entry, " select(" in work)
+                where = not entry, name in skipping
+                yield Copy(*source, *where, " select(" in work, source in _arrays(taken))
+
+
+def branches(text: str) -> list[str]:
+    """The names of the computations that its conditionals choose between."""
+    lists = re.findall(r"(?:branch_computations|(?:true|false)_computation)=(\{.*?\}|\S+)", text)
+    return _NAME.findall(" ".join(lists))
 
 
 def _arrays(kind: str) -> list[tuple[str, int]]:
