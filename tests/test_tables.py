@@ -15,6 +15,10 @@ ROWS = {
     "narrow floats": [(np.float32, (2,)), (np.complex64, (3,))],
     "floats with flags and an integer": [(np.float32, (63,)), (bool, (2,)), (np.int32, ())],
     "wide floats": [(np.float32, (244,))],
+    "an odd number of floats": [(np.float32, (17,))],
+    "an even number of floats": [(np.float32, (42,))],
+    "odd floats that fill a line": [(np.float32, (127,))],
+    "odd halves": [(np.float16, (11,))],
     "halves": [(np.float16, (7,))],
     "words": [(np.int8, (5,)), (np.uint16, (3,)), (np.int32, (2, 2)), (bool, ())],
     "a small image": [(np.uint8, (25, 25, 3))],
@@ -58,9 +62,9 @@ def test_only_the_last_of_equal_indices_is_left():
     assert last_of_each(jnp.array([3, 0, 3, -1, 5, 0, 3])).tolist() == [-1, -1, -1, -1, 5, 0, 3]
 
 
-@pytest.mark.parametrize("envs", [70, 5000])
-def test_every_rank_finds_its_ring(envs):
-    counts = np.random.default_rng(0).integers(0, 3, envs, np.int32)
+@pytest.mark.parametrize(("envs", "least"), [(70, 0), (5000, 0), (70, 2)])
+def test_every_rank_finds_its_ring(envs, least):
+    counts = np.random.default_rng(0).integers(least, 3, envs, np.int32)  # all equal from 2
     group, rank = jax.jit(split_rank)(np.arange(counts.sum(), dtype=np.int32), counts)
     expected = [(env, i) for env, count in enumerate(counts) for i in range(count)]
     assert list(zip(group.tolist(), rank.tolist(), strict=True)) == expected

@@ -15,7 +15,21 @@ def split_rank(rank: Array, counts: Array) -> tuple[Array, Array]:
     """Number the items of all groups in turn. Returns each rank's group, and its rank in there."""
     if len(counts) == 1:
         return jnp.zeros_like(rank), rank
-    return platform.choose(rank, counts, default=_by_halving, gpu=_by_comparing, tpu=_by_comparing)
+    return platform.choose(rank, counts, default=_on_cpu, gpu=_by_comparing, tpu=_by_comparing)
+
+
+def _on_cpu(rank: Array, counts: Array) -> tuple[Array, Array]:
+    """Groups are usually of one size, and then a division takes the place of a long search."""
+    if len(counts) <= _FEW:
+        return _by_halving(rank, counts)
+    are_even = (counts == jnp.maximum(counts[0], 1)).all()
+    found: tuple[Array, Array] = lax.cond(are_even, _by_dividing, _by_halving, rank, counts)
+    return found
+
+
+def _by_dividing(rank: Array, counts: Array) -> tuple[Array, Array]:
+    group = jnp.clip(lax.div(rank, counts[0]), 0, len(counts) - 1)
+    return group, rank - group * counts[0]
 
 
 def _by_halving(rank: Array, counts: Array) -> tuple[Array, Array]:

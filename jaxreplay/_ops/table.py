@@ -25,6 +25,7 @@ from jaxreplay._ops.static import Static, static
 TILE = 128
 _SLACK = 9 / 8  # the most that a block may take, over what its rows need
 _IMAGE_SLACK = 1.24
+_SHORT = range(28, 76)  # the widths that a CPU reads faster in pairs
 
 
 class _Layout(NamedTuple):
@@ -73,7 +74,8 @@ class Table(NamedTuple):
     def get(self, index: Array) -> Array:
         if self.lines.ndim == 1:
             return take(self.lines, index)[..., None]
-        return take_rows(self.lines, index, *self.layout.value[1:])
+        leaves, width, block = self.layout.value
+        return take_rows(self.lines, index, width, block, len(leaves) > 1)
 
     def set(self, index: Array, rows: Array) -> "Table":
         if self.lines.ndim == 1:
@@ -106,12 +108,25 @@ class Table(NamedTuple):
         return jnp.where(index < 0, index, number * (block // TILE) + line), lane
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))  # traced once for each shape
-def take_rows(lines: Array, index: Array, width: int, block: int) -> Array:
-    """`[..., width]`, from `lines` whose blocks hold such rows side by side."""
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))  # traced once for each shape
+def take_rows(lines: Array, index: Array, width: int, block: int, is_shared: bool = False) -> Array:
+    """`[..., width]`, from `lines` whose blocks hold such rows side by side.
+
+    A row that `is_shared` by several leaves is copied out before it is taken apart. Any other is
+    read by the kernel that uses it.
+    """
 
     def by_window(lines: Array, index: Array) -> Array:
         return take(lines.reshape(-1, block), _place(index, width, block), width)
+
+    def by_pairs(lines: Array, index: Array) -> Array:
+        """On CPU, XLA copies a short window one lane at a time, but a run of pairs as vectors."""
+        number, lane = _place(jnp.maximum(index, 0), width, block)
+        pairs = take(lines.reshape(-1, block // 2, 2), (number, lane >> 1), (width + 1) // 2)
+        rows = pairs.reshape(*index.shape, width + width % 2)
+        if width % 2:  # every other row starts in the middle of a pair
+            return jnp.where((lane & 1 == 1)[..., None], rows[..., 1:], rows[..., :-1])
+        return rows
 
     def on_tpu(lines: Array, index: Array) -> Array:
         """Reads whole blocks, and moves each row to the front by shifts of powers of 2."""
@@ -122,7 +137,8 @@ def take_rows(lines: Array, index: Array, width: int, block: int) -> Array:
             rows = jnp.where((place >> bit & 1 == 1)[..., None], rest, rows)
         return rows[..., :width]
 
-    return platform.choose(lines, index, default=by_window, tpu=on_tpu)
+    on_cpu = by_pairs if is_shared and width in _SHORT else by_window
+    return platform.choose(lines, index, default=on_cpu, gpu=by_window, tpu=on_tpu)
 
 
 def _place(index: Array, width: int, block: int) -> tuple[Array, Array]:

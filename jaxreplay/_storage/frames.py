@@ -21,8 +21,8 @@ from jaxreplay._ops.table import Table
 
 def _same(a: Array, b: Array) -> Array:
     """Compare `[time, envs, ...]` by bits: 0.0 is not -0.0, and a NaN is itself."""
-    equal = bits(a) == bits(b)
-    return jnp.all(equal, axis=tuple(range(2, equal.ndim)))
+    changed = bits(a) ^ bits(b)  # on CPU, a maximum takes a third of the time of an `all`
+    return jnp.max(changed, axis=tuple(range(2, changed.ndim)), initial=0) == 0
 
 
 class Frames(NamedTuple):

@@ -58,7 +58,8 @@ class Sequence(View):
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[PyTree, Array]:
         before, after = window.held if self.cross_episodes else window.extent(0)
         wanted = jnp.arange(-self.burn_in, self.length, dtype=jnp.int32)
-        real = jnp.clip(wanted, -before, after)
+        # Without a burn-in, `before` goes unused, which saves two reads of the episode tables.
+        real = jnp.clip(wanted, -before if self.burn_in else 0, after)
         limit = 1 if self.each is None else self.each.limit(noise)
 
         def read(offset: Array) -> PyTree:
