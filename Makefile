@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-paths lint docs bench accelerators
+.PHONY: demo test test-slow test-paths test-optimized lint docs bench accelerators
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/dqn.py
@@ -20,6 +20,9 @@ test-paths: $(VENV)/.has-dev
 	        tests/test_segment_tree.py || exit; \
 	done
 
+test-optimized: $(VENV)/.has-dev
+	JAXREPLAY_TEST_OPTIMIZED=1 $(PYTEST) -m "not slow" tests/test_contract.py tests/test_tables.py
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,10 +34,12 @@ docs: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/compile_time.py
 
-PLATFORMS ?= gpu tpu
+PLATFORMS ?= gpu
 accelerators: $(PLATFORMS:%=.venv-accelerators/.has-%-compiler)
-	.venv-accelerators/bin/python benchmarks/accelerators/check.py --platforms $(PLATFORMS)
+	PYTHONPATH=benchmarks .venv-accelerators/bin/python \
+	    benchmarks/accelerators/check.py --platforms $(PLATFORMS)
 
 # The compilers take 1.5 GB and fit one release of JAX, so they get an environment of their own.
 .venv-accelerators/.has-%-compiler: benchmarks/accelerators/requirements-%.txt

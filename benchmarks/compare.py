@@ -84,6 +84,7 @@ ROWS = {
         {
             "jaxreplay": partial(prioritized, view=jxr.Sequence(80)),
             "flashbax": flashbax(sequence=80),
+            "bare gather": partial(bare_gather, length=80),
         },
     ),
     "Hindsight sample": (
@@ -169,8 +170,10 @@ def build(work: Workload, contenders: dict[str, Any], notes: set[str]) -> dict[s
 
 def refuse_copies(row: str, runs: dict[str, Run]) -> None:
     for name, run in runs.items():
-        # On an accelerator, flashbax's tree counts duplicates in an array as long as its capacity.
-        expected = name in COPYING or (name == "flashbax" and jax.default_backend() != "cpu")
+        # On an accelerator, flashbax's tree counts duplicates in an array as long as its capacity,
+        # and XLA copies whatever a `cond` writes to.
+        is_excused = name == "flashbax" or ROWS[row][0].guard
+        expected = name in COPYING or (is_excused and jax.default_backend() != "cpu")
         if run.copies and not expected:
             raise SystemExit(f'{name} copies its buffer in "{row}", so its time would mislead.')
 

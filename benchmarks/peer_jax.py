@@ -13,12 +13,17 @@ def _columns(work: Workload) -> Any:
     return jax.tree.map(lambda x: jnp.resize(x, (work.capacity, *x.shape[1:])), block)
 
 
-def bare_gather(work: Workload) -> Run:
-    """Random indices and one gather per field; nothing is added."""
+def bare_gather(work: Workload, length: int = 1) -> Run:
+    """Random indices and one gather per field, of `length` consecutive steps; nothing is added."""
+
+    def read(column: jax.Array, start: jax.Array) -> jax.Array:
+        if length == 1:
+            return column[start]
+        return jax.vmap(lambda i: jax.lax.dynamic_slice_in_dim(column, i, length))(start[0])
 
     def cycle(columns: Any, step: Any, key: jax.Array) -> Any:
         index = jax.random.randint(key, (work.draws, work.batch), 0, work.capacity)
-        return columns, jax.tree.map(lambda x: x[index], columns)
+        return columns, jax.tree.map(lambda x: read(x, index), columns)
 
     return compiled(work, _columns(work), cycle)
 

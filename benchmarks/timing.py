@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from seeds import seed_axes, stacked
 from workload import Workload
 
 Cycle = Callable[[Any, Any, jax.Array], tuple[Any, Any]]  # (state, step, key) -> (state, batch)
@@ -21,6 +22,8 @@ class Run:
     time: Callable[[], float]
     compile_seconds: float | None = None  # with tracing
     peak_bytes: int | None = None  # the program's arguments, results and scratch memory
+    tracing_seconds: float | None = None  # in Python, before XLA starts
+    kernels: int | None = None  # fusions in the compiled program
     copies: bool = False  # its scratch memory is in proportion to the capacity
 
     def __call__(self) -> float:
@@ -48,17 +51,14 @@ def compiled(work: Workload, state: Any, cycle: Cycle) -> Run:
     steps, keys = jax.device_put(work.steps()), jax.random.split(jax.random.key(0), shape)
     if work.seeds:
         steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
-        leaves, structure = jax.tree.flatten(state)
-        varies = _varying(scan, state, keys, steps) if work.guard else [True] * len(leaves)
-        axes = structure.unflatten(0 if x else None for x in varies)
-        state = structure.unflatten(
-            jnp.stack([leaf] * work.seeds) if x else leaf
-            for leaf, x in zip(leaves, varies, strict=True)
-        )
+        axes = seed_axes(scan, state, keys, steps) if work.guard else 0
+        state = stacked(state, axes, work.seeds)
         scan = jax.vmap(scan, (axes, 0, 0), (axes, 0))
     jax.clear_caches()  # so that no contender's compile time gains from tracing done before
     runs, start = itertools.count(), time.perf_counter()
-    program = jax.jit(scan, donate_argnums=0).lower(state, keys, steps).compile()
+    lowered = jax.jit(scan, donate_argnums=0).lower(state, keys, steps)
+    tracing_seconds = time.perf_counter() - start
+    program = lowered.compile()
     compile_seconds = time.perf_counter() - start
 
     def run() -> float:
@@ -74,28 +74,11 @@ def compiled(work: Workload, state: Any, cycle: Cycle) -> Run:
     rows = results + sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
     allowed = 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
     peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-    return Run(run, compile_seconds, peak, memory.temp_size_in_bytes > allowed)
-
-
-def _varying(scan: Callable[..., Any], state: Any, keys: jax.Array, steps: Any) -> list[bool]:
-    """Which leaves of a state `vmap` gives a seed axis, when the state is made inside it.
-
-    Agents make their state there, so all seeds share a leaf that their steps never change. A timed
-    run must start from a full buffer, so it is handed a state with those same axes.
-    """
-    found: list[bool] = []
-    probe = jax.custom_batching.custom_vmap(lambda leaves: leaves)
-
-    @probe.def_vmap
-    def _(size: int, batched: Any, leaves: Any) -> Any:
-        found.extend(batched[0])
-        return leaves, batched[0]
-
-    def train(state: Any, keys: jax.Array, steps: Any) -> Any:
-        return probe(jax.tree.leaves(scan(state, keys, steps)[0]))
-
-    jax.eval_shape(jax.vmap(train, (None, 0, 0)), state, keys, steps)
-    return found
+    kernels, copies = (
+        (program.as_text() or "").count(" fusion("),
+        memory.temp_size_in_bytes > allowed,
+    )
+    return Run(run, compile_seconds, peak, tracing_seconds, kernels, copies)
 
 
 @jax.jit

@@ -28,6 +28,7 @@ class Workload:
     learns: bool = False  # from Python: each batch goes through `learner`
     trains: bool = False  # compiled: a DQN chooses the actions and learns from each batch
     guard: str | None = None  # compiled: learning waits for "can_sample", or for a "counter"
+    extras: int = 0  # more leaves, of 1 to 5 floats, integers or flags each
     held: int | None = None  # steps in the buffer when timing starts; by default it is full
 
     @property
@@ -56,7 +57,10 @@ class Workload:
         if self.kind in ("floats", "small"):  # a final observation does not start the next episode
             next_obs = np.where(truncated[..., None], -next_obs, next_obs)
         action = (floats() > 0).astype(np.int32) if self.kind == "small" else floats(6)
-        return jxr.Transition(obs, action, floats(), next_obs, truncated & False, truncated)
+        step = jxr.Transition(obs, action, floats(), next_obs, truncated & False, truncated)
+        dtypes = zip(range(self.extras), itertools.cycle((np.float32, np.int32, bool)))
+        extras = [floats(1 + number % 5).astype(dtype) for number, dtype in dtypes]
+        return step._replace(extras=extras) if extras else step
 
     def filling(self) -> Iterator[jxr.Transition]:
         """Blocks of steps that bring a buffer to where timing starts."""

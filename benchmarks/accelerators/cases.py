@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from seeds import seed_axes, stacked
 
 import jaxreplay as jxr
 
@@ -70,14 +71,29 @@ class Case:
     launches: int | None = None  # on the GPU, at most
     held: float | None = None  # bytes, at most
     learn: Callable[[jxr.Buffer, jxr.State, jxr.Batch], tuple[jxr.State, Any]] = update
+    seeds: int | None = None  # under `vmap`
+    guarded: bool = False  # learning waits for `can_sample`, in a `cond`
+
+    def options(self, platform: str) -> dict[str, bool]:
+        """For the compiler. Without this one, a GPU copies whatever a `cond` writes to."""
+        is_needed = self.guarded and platform == "gpu"
+        return {"xla_gpu_copy_insertion_use_region_analysis": True} if is_needed else {}
 
     def programs(self, capacity: int) -> dict[str, tuple[Any, ...]]:
         """One cycle alone and many in a scan, each with the shapes of its arguments."""
         buffer = jxr.Buffer(capacity, self.envs, **self.parts)
 
+        def learn(state: jxr.State, key: jax.Array) -> tuple[jxr.State, Any]:
+            return self.learn(buffer, state, buffer.sample(state, key, self.batch))
+
+        def skip(state: jxr.State, key: jax.Array) -> tuple[jxr.State, Any]:
+            return state, jax.tree.map(jnp.zeros_like, jax.eval_shape(learn, state, key)[1])
+
         def cycle(state: jxr.State, step: jxr.Transition, key: jax.Array) -> tuple[jxr.State, Any]:
             state = buffer.add(state, step)
-            return self.learn(buffer, state, buffer.sample(state, key, self.batch))
+            if self.guarded:
+                return jax.lax.cond(buffer.can_sample(state), learn, skip, state, key)
+            return learn(state, key)
 
         def scan(state: jxr.State, step: jxr.Transition, keys: jax.Array) -> Any:
             def turn(carry: Any, key: jax.Array) -> tuple[Any, None]:
@@ -91,6 +107,12 @@ class Case:
         state = jax.eval_shape(buffer.init, self.example)
         steps = jax.tree.map(lambda x: np.broadcast_to(x, (self.envs, *x.shape)), self.example)
         keys = np.zeros((TURNS, 2), np.uint32)
+        if self.seeds:
+            steps, keys = jax.tree.map(lambda x: np.stack([x] * self.seeds), (steps, keys))
+            axes = seed_axes(scan, state, steps, keys)
+            state = jax.eval_shape(lambda one: stacked(one, axes, len(keys)), state)
+            alone, many = (jax.vmap(f, (axes, 0, 0), (axes, 0)) for f in (cycle, scan))
+            return {"alone": (alone, state, steps, keys[:, 0]), "scan": (many, state, steps, keys)}
         return {"alone": (cycle, state, steps, keys[0]), "scan": (scan, state, steps, keys)}
 
 
@@ -100,6 +122,12 @@ CASES = {
     "uniform, 1,024 envs": Case(VECTOR, envs=1024, launches=12),
     "uniform, 4,096 envs": Case(VECTOR, envs=4096, launches=12),
     "prioritized": Case(VECTOR, {"sampler": PRIORITIZED}, launches=35),
+    "prioritized, 8 seeds of 2^18": Case(
+        VECTOR, {"sampler": PRIORITIZED}, capacity=2**18, seeds=8, launches=35
+    ),
+    "the same with 3-step and three trees, guarded": Case(
+        VECTOR, {"sampler": THREE_TREES, "view": N_STEP}, capacity=2**18, seeds=8, guarded=True
+    ),
     "10^6 Atari steps, prioritized, 3-step, compact": Case(
         image(84, 84, 4),
         {"sampler": PRIORITIZED, "view": N_STEP, "storage": jxr.Compact(4, axis=-1)},

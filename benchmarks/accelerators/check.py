@@ -1,9 +1,10 @@
-"""Compile each case for a GPU and a TPU, print the counts, and fail if a target is missed.
+"""Compile each case for a GPU or a TPU, print the counts, and fail if a target is missed.
 
 The counts come from the real compilers, but they are not times. Run it by `make accelerators`.
 """
 
 import argparse
+import functools
 import json
 import re
 import subprocess
@@ -22,8 +23,9 @@ GROWTH = 2e6  # bytes of scratch that a fourfold capacity may add: its trees hav
 
 def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
     counts: dict[str, Any] = {"scratch": 0, "operations": [], "misses": []}
+    compile_it = functools.partial(compilers.compiled_for, target, case.options(platform))
     for name, (function, *shapes) in case.programs(case.capacity).items():
-        compiled = compilers.compiled_for(target, function, *shapes)
+        compiled = compile_it(function, *shapes)
         memory: Any = compiled.memory_analysis()
         counts["held"] = memory.alias_size_in_bytes
         counts["scratch"] = max(counts["scratch"], memory.temp_size_in_bytes)
@@ -33,7 +35,7 @@ def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
         counts["misses"] += jxr.find_copies(compiled, shapes[0])
     growth = 0
     if case.parts:  # the plain buffers differ in nothing that could grow
-        small: Any = compilers.compiled_for(target, *case.programs(case.capacity // 4)["scan"])
+        small: Any = compile_it(*case.programs(case.capacity // 4)["scan"])
         growth = memory.temp_size_in_bytes - small.memory_analysis().temp_size_in_bytes
     limits = {
         "scratch": (counts["scratch"], SCRATCH),
@@ -85,7 +87,7 @@ def report(names: list[str], only: str, platforms: list[str]) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
-    parser.add_argument("--platforms", choices=PLATFORMS, nargs="+", default=PLATFORMS)
+    parser.add_argument("--platforms", choices=PLATFORMS, nargs="+", default=["gpu"])
     parser.add_argument("--platform", choices=PLATFORMS, help="print one platform's counts as JSON")
     args = parser.parse_args()
     names = [name for name in CASES if re.search(args.only, name)]

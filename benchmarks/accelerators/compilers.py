@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jaxreplay._ops.copies import branches
+
 # These only name or regroup arrays, so nothing is launched for them.
 _FREE = "parameter|constant|tuple|get-tuple-element|bitcast|opt-barrier|after-all|[a-z-]+-done"
 
@@ -41,15 +43,20 @@ def device(platform: str) -> Any:
     return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
 
 
-def compiled_for(target: Any, function: Callable[..., Any], *shapes: Any) -> jax.stages.Compiled:
+def compiled_for(
+    target: Any, options: dict[str, bool], function: Callable[..., Any], *shapes: Any
+) -> jax.stages.Compiled:
     """With the first argument donated."""
     place = jax.sharding.SingleDeviceSharding(target)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
-    return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
+    return jax.jit(function, donate_argnums=0).lower(*shapes).compile(options)
 
 
 def operations(compiled: jax.stages.Compiled) -> int:
-    """Fusions, copies and the like, with a loop's body counted once for each turn."""
+    """Fusions, copies and the like, with a loop's body counted once for each turn.
+
+    Of a conditional's branches, the longest counts.
+    """
     blocks = {}
     for block in (compiled.as_text() or "").split("\n\n"):
         if header := re.search(r"(?m)^(ENTRY )?%(\S+) \(", block):
@@ -59,6 +66,8 @@ def operations(compiled: jax.stages.Compiled) -> int:
         kind = re.search(r" = .*? ([a-z][a-z-]*)\(", line)
         if kind is None or re.fullmatch(_FREE, kind[1]):
             return 0
+        if kind[1] == "conditional":
+            return 1 + max(sum(map(cost, blocks[name])) for name in branches(line))
         if kind[1] not in ("while", "call"):
             return 1
         turns = re.search(r'"known_trip_count":\{"n":"(\d+)"', line)
