@@ -1,4 +1,7 @@
-"""What the examples share that has nothing to do with replay: networks, environments, plots."""
+"""What the examples share that has nothing to do with replay: networks, environments, plots.
+
+dqn.py and ddpg.py have their own, so that each can be copied alone.
+"""
 
 import argparse
 import itertools
@@ -133,17 +136,14 @@ def train(agent, seeds, epochs, label, **options):
     return run_epochs(run, epoch, epochs, label, **options)
 
 
-def run_epochs(run, epoch, epochs, label, checkpoints=None, stop_at=np.inf):
-    run, log = checkpoints.resume(run) if checkpoints else (run, [])
-    start = time.perf_counter() - (log[-1][1] if log else 0)
-    with trange(len(log), epochs, desc=label, initial=len(log), total=epochs) as bar:
+def run_epochs(run, epoch, epochs, label, stop_at=np.inf):
+    log, start = [], time.perf_counter()
+    with trange(epochs, desc=label) as bar:
         for _ in bar:
             run, scores = epoch(run)
             scores = np.atleast_1d(scores)
             log.append((scores.tolist(), time.perf_counter() - start))
             bar.set_postfix(median=f"{np.median(scores):.2f}")
-            if checkpoints:
-                checkpoints.save(run, log)
             if np.median(scores) >= stop_at:
                 break
     return Curve(*map(np.array, zip(*log, strict=True)))

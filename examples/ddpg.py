@@ -1,16 +1,103 @@
-"""DDPG on Pendulum-v1 with uniform 3-step replay, vmapped over seeds."""
+"""DDPG on Pendulum-v1 with uniform 3-step replay, vmapped over seeds.
 
-import common
+This file needs no other example, so it can be copied and changed. Start reading at
+`Pendulum.iterate`.
+"""
+
+import argparse
+import itertools
+from typing import Any, NamedTuple
+
 import gymnax
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from common import Envs, Network, Run
+from matplotlib.figure import Figure
+from tqdm import trange
 
 import jaxreplay as jxr
 
 NUM_ENVS, BATCH_SIZE, ITERATIONS_PER_EPOCH = 4, 128, 1000
 MAX_TORQUE = 2.0
+
+
+def init_mlp(key, *sizes):
+    keys, init = jax.random.split(key, len(sizes) - 1), jax.nn.initializers.lecun_uniform()
+    shapes = itertools.pairwise(sizes)
+    return [(init(k, shape), jnp.zeros(shape[1])) for k, shape in zip(keys, shapes, strict=True)]
+
+
+def mlp(layers, x):
+    for weights, bias in layers[:-1]:
+        x = jax.nn.relu(x @ weights + bias)
+    weights, bias = layers[-1]
+    return x @ weights + bias
+
+
+class Network(NamedTuple):
+    """Parameters, their slowly moving copy for targets, and the optimizer's state."""
+
+    params: Any
+    target: Any
+    opt_state: Any
+
+    @classmethod
+    def create(cls, params, optimizer):
+        return cls(params, params, optimizer.init(params))
+
+    def step(self, grads, optimizer, target_rate):
+        updates, opt_state = optimizer.update(grads, self.opt_state)
+        params = optax.apply_updates(self.params, updates)
+        target = optax.incremental_update(params, self.target, target_rate)
+        return Network(params, target, opt_state)
+
+
+class World(NamedTuple):
+    obs: jax.Array
+    state: Any
+
+
+class Run(NamedTuple):
+    """All that changes while one seed trains."""
+
+    network: Network
+    replay: jxr.State
+    world: World
+    key: jax.Array
+    iteration: jax.Array
+
+
+def reset(env, key, count):
+    return World(*jax.vmap(env.reset)(jax.random.split(key, count)))
+
+
+def advance(env, key, world, action):
+    """Step a batch of gymnax environments. Returns the new world, and the `Transition` made."""
+    keys = jax.random.split(key, len(action))
+    obs, state, reward, terminated, truncated, info = jax.vmap(env.step)(keys, world.state, action)
+    # When an episode ends, `obs` already belongs to the next one.
+    step = jxr.Transition(
+        world.obs, action, reward, info["final_observation"], terminated, truncated
+    )
+    return World(obs, state), step
+
+
+def mean_return(env, key, policy, episodes):
+    def play(carry):
+        key, world, running, total = carry
+        key, step_key = jax.random.split(key)
+        world, step = advance(env, step_key, world, policy(world.obs))
+        return (
+            key,
+            world,
+            running & ~(step.terminated | step.truncated),
+            total + running * step.reward,
+        )
+
+    key, reset_key = jax.random.split(key)
+    start = key, reset(env, reset_key, episodes), jnp.ones(episodes, bool), jnp.zeros(episodes)
+    return jax.lax.while_loop(lambda carry: carry[2].any(), play, start)[3].mean()
 
 
 class DDPG:
@@ -24,13 +111,13 @@ class DDPG:
         inputs, actions = self.features(example.obs).size, example.action.size
         actor_key, critic_key = jax.random.split(key)
         params = {
-            "actor": common.init_mlp(actor_key, inputs, *self.hidden, actions),
-            "critic": common.init_mlp(critic_key, inputs + actions, *self.hidden, 1),
+            "actor": init_mlp(actor_key, inputs, *self.hidden, actions),
+            "critic": init_mlp(critic_key, inputs + actions, *self.hidden, 1),
         }
         return Network.create(params, self.optimizer)
 
     def act(self, params, obs):
-        return jnp.tanh(common.mlp(params["actor"], self.features(obs)))
+        return jnp.tanh(mlp(params["actor"], self.features(obs)))
 
     def explore(self, params, obs, key, noise=0.2, random=0.2):
         """The actor's action plus noise or, now and then, any action at all."""
@@ -41,7 +128,7 @@ class DDPG:
         return jnp.where(jax.random.uniform(coin, action[..., :1].shape) < random, anything, noisy)
 
     def value(self, params, obs, action):
-        return common.mlp(params["critic"], jnp.concatenate([self.features(obs), action], -1))[:, 0]
+        return mlp(params["critic"], jnp.concatenate([self.features(obs), action], -1))[:, 0]
 
     def learn(self, network, batch):
         """One gradient step. Also returns the TD errors."""
@@ -62,22 +149,23 @@ class DDPG:
 
 class Pendulum:
     def __init__(self):
-        self.envs = Envs(*gymnax.make("Pendulum-v1"), NUM_ENVS)
+        self.env, _ = gymnax.make("Pendulum-v1")
         self.buffer = jxr.Buffer(100_000, NUM_ENVS, view=jxr.NStep(3, gamma=0.98))
         self.ddpg = DDPG(features=lambda obs: obs, hidden=(64, 64))
 
     def init(self, key):
         key, network_key, env_key = jax.random.split(key, 3)
-        example = self.envs.example(action=jnp.zeros(1))
+        obs, _ = self.env.reset(jax.random.key(0))
+        example = jxr.Transition(obs, jnp.zeros(1), 0.0, obs, False, False)
         network, replay = self.ddpg.init(network_key, example), self.buffer.init(example)
-        return Run(network, replay, self.envs.reset(env_key), key, jnp.int32(0))
+        return Run(network, replay, reset(self.env, env_key, NUM_ENVS), key, jnp.int32(0))
 
     def iterate(self, run, _):
         network, replay, world, key, iteration = run
         key, action_key, env_key, sample_key = jax.random.split(key, 4)
 
         action = self.ddpg.explore(network.params, world.obs, action_key, random=0.05)
-        world, step = self.envs.step(env_key, world, MAX_TORQUE * action)
+        world, step = advance(self.env, env_key, world, MAX_TORQUE * action)
         replay = self.buffer.add(replay, step._replace(action=action, reward=step.reward / 10))
 
         network, _ = self.ddpg.learn(network, self.buffer.sample(replay, sample_key, BATCH_SIZE))
@@ -86,19 +174,56 @@ class Pendulum:
     def epoch(self, run):
         run, _ = jax.lax.scan(self.iterate, run, length=ITERATIONS_PER_EPOCH)
         key, test_key = jax.random.split(run.key)
-        returns, _ = Envs(self.envs.env, self.envs.params, 100).evaluate(
-            test_key, lambda _, obs: (None, MAX_TORQUE * self.ddpg.act(run.network.params, obs))
-        )
-        return run._replace(key=key), returns.mean()
+
+        def greedy(obs):
+            return MAX_TORQUE * self.ddpg.act(run.network.params, obs)
+
+        return run._replace(key=key), mean_return(self.env, test_key, greedy, episodes=100)
+
+
+def report(scores, steps_per_epoch, title, label, path):
+    """Plot the median of `scores` `[epochs, seeds]`, in a band from the worst seed to the best."""
+    figure, steps = (
+        Figure((6, 3.6), layout="constrained"),
+        steps_per_epoch * np.arange(1, len(scores) + 1),
+    )
+    axes = figure.subplots()
+    axes.plot(steps, np.median(scores, 1), label=label)
+    axes.fill_between(steps, scores.min(1), scores.max(1), alpha=0.15, lw=0)
+    axes.set(xlabel="environment steps", ylabel="greedy return", title=title)
+    axes.locator_params("x", nbins=6)
+    axes.legend()
+    figure.savefig(path, dpi=90)
+    print(f"saved {path}")
+    print("greedy return of each seed:", *(f"{score:.1f}" for score in scores[-1]))
+    print(f"median greedy return: {np.median(scores[-1]):.1f}")
+
+
+def positive(text):
+    """An argument type: a whole number of at least 1, also written as `1e6`."""
+    value = float(text)
+    if value < 1 or not value.is_integer():
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text}")
+    return int(value)
 
 
 def main():
-    args = common.parser(__doc__, "ddpg.png", seeds=4, epochs=15).parse_args()
-    curve = common.train(Pendulum(), args.seeds, args.epochs, "Pendulum-v1")
-    steps = NUM_ENVS * ITERATIONS_PER_EPOCH
-    common.plot(args.plot, {"DDPG": curve}, steps, "Pendulum-v1", "greedy return")
-    print("greedy return of each seed:", *(f"{score:.1f}" for score in curve.scores[-1]))
-    print(f"median greedy return: {curve.final:.1f}")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--seeds", type=positive, default=4, help="how many seeds to run")
+    parser.add_argument("--epochs", type=positive, default=15, help="how long to train")
+    parser.add_argument("--plot", default="ddpg.png", help="where to save the plot")
+    args, agent = parser.parse_args(), Pendulum()
+
+    run = jax.jit(jax.vmap(agent.init))(jax.vmap(jax.random.key)(jnp.arange(args.seeds)))
+    # Donating the run lets XLA write to the replay buffer in place.
+    epoch, scores = jax.jit(jax.vmap(agent.epoch), donate_argnums=0), []
+    for _ in (bar := trange(args.epochs, desc="Pendulum-v1")):
+        run, returns = epoch(run)
+        scores.append(returns)
+        bar.set_postfix(median=f"{np.median(returns):.2f}")
+    report(np.array(scores), NUM_ENVS * ITERATIONS_PER_EPOCH, "Pendulum-v1", "DDPG", args.plot)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def main():
     agent.buffer = jxr.Sharded(agent.buffer, mesh)
 
     copied, split = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
-    layout = common.Run(network=copied, replay=split, world=split, key=copied, iteration=copied)
+    layout = dqn.Run(network=copied, replay=split, world=split, key=copied, iteration=copied)
     run = jax.jit(lambda: agent.init(jax.random.key(0)), out_shardings=layout)()
     epoch = jax.jit(agent.epoch, out_shardings=(layout, copied), donate_argnums=0)
     curve = common.run_epochs(run, epoch, args.epochs, f"{mesh.size} devices")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +25,10 @@ def figures(line):
 def run(tmp_path):
     def run(name, flags=""):
         plot = tmp_path / "plot.png"
-        command = [sys.executable, EXAMPLES / f"{name}.py", "--plot", plot, *flags.split()]
+        script = EXAMPLES / f"{name}.py"
+        if name in ("dqn", "ddpg"):  # people copy these, so they must run with no sibling
+            script = shutil.copy(script, tmp_path)
+        command = [sys.executable, script, "--plot", plot, *flags.split()]
         output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
         assert plot.read_bytes().startswith(b"\x89PNG")
         return figures(output.splitlines()[-1])
