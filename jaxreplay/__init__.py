@@ -1,25 +1,25 @@
 """Experience replay for reinforcement learning in JAX."""
 
+from jaxreplay import _renamed
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.find_copies import find_copies
+from jaxreplay._buffer.mixture import Mixture
+from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint.io import load, save
-from jaxreplay._core import renamed as _renamed
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.find_copies import find_copies
-from jaxreplay._core.index import Index
-from jaxreplay._core.starts import Starts
-from jaxreplay._core.state import State
-from jaxreplay._core.types import Batch, NStepTransition, Stats, Transition
 from jaxreplay._goals.hindsight import Hindsight
 from jaxreplay._goals.sparse import sparse_reward
 from jaxreplay._host.rate_limit import RateLimit
 from jaxreplay._host.stateful import Stateful
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.starts import Starts
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Batch, NStepTransition, Stats, Transition
 from jaxreplay._samplers.goal_ranking import GoalRanking
 from jaxreplay._samplers.prioritized import Prioritized
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._storage.compact import Compact
 from jaxreplay._views.nstep import NStep
 from jaxreplay._views.sequence import Sequence, sequence_priority
-from jaxreplay._wrappers.mixture import Mixture
-from jaxreplay._wrappers.sharded import Sharded
 
 __all__ = [
     "Batch",
@@ -48,4 +48,6 @@ __all__ = [
     "sparse_reward",
 ]
 
+for _name in __all__:  # so that errors and pickles name no private module
+    globals()[_name].__module__ = __name__
 _renamed.keep_old_names()

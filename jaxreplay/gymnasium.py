@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._core.extras import require
-from jaxreplay._core.types import PyTree, Transition
 from jaxreplay._host import infos
+from jaxreplay._ops.extras import require
+from jaxreplay._ring.types import PyTree, Transition
 
 _gym = require("gymnasium", "gymnasium")
 
@@ -21,10 +21,16 @@ _TRANSFORMED = (
 
 
 def example_step(env: Any) -> Transition:
-    """One step of zeros, for `Buffer.init`, from the spaces of a single or a vector environment.
+    """Returns one step of zeros, for `Buffer.init`, from a single or a vector environment.
 
     `Box`, `Discrete`, `MultiDiscrete` and `MultiBinary` spaces work, also nested in `Dict` and
     `Tuple`. Anything with an `observation_space` and an `action_space` will do for `env`.
+
+    Examples:
+        >>> import gymnasium
+        >>> from jaxreplay.gymnasium import example_step
+        >>> example_step(gymnasium.make("CartPole-v1")).obs.shape
+        (4,)
     """
     prefix = "single_" if isinstance(env, _gym.vector.VectorEnv) else ""
     obs = _zeros(getattr(env, prefix + "observation_space"), "observation_space")
@@ -51,13 +57,23 @@ class Collector:
         obs: What to choose the next action from.
         obs_info: The info that came with `obs`, such as its action mask.
         info: What the environment last returned from `step`, or from your call of `reset`.
+
+    Examples:
+        >>> import gymnasium
+        >>> from jaxreplay.gymnasium import Collector, example_step
+        >>> envs = gymnasium.make_vec("CartPole-v1", 2)
+        >>> collector = Collector(envs, seed=0)
+        >>> replay = jxr.Stateful(jxr.Buffer(100, collector.num_envs), example_step(envs))
+        >>> replay.add(*collector.step(envs.action_space.sample()))
+        >>> len(replay)
+        2
     """
 
     obs: PyTree
     obs_info: Any
     info: Any
-    _ended: Any  # whose next step is filler
-    _began: Any
+    _ended: Any  # for each environment, whether its next step is filler
+    _began: Any  # under ale-py, the frame at which each game began
 
     def __init__(self, env: Any, seed: int | None = None, *, autoreset: Any = None) -> None:
         self.env, self._example = env, example_step(env)
@@ -75,7 +91,13 @@ class Collector:
     def reset(self, **options: Any) -> PyTree:
         """Reset every environment, or those of `options={"reset_mask": ...}`.
 
-        If their steps were stored, also call the buffer's `end_episodes`.
+        Returns the new `obs`. If steps were stored before, also call the buffer's `end_episodes`.
+
+        Examples:
+            >>> import gymnasium
+            >>> from jaxreplay.gymnasium import Collector
+            >>> Collector(gymnasium.make("CartPole-v1")).reset(seed=1).shape
+            (4,)
         """
         mask = (options.get("options") or {}).get("reset_mask")
         if mask is not None:
@@ -88,6 +110,13 @@ class Collector:
         """Take `action`, and return `(step, where)` for the buffer's `add`.
 
         `where` is false for the filler step that next-step autoreset makes after each episode.
+
+        Examples:
+            >>> import gymnasium
+            >>> from jaxreplay.gymnasium import Collector
+            >>> step, where = Collector(gymnasium.make("CartPole-v1"), seed=0).step(1)
+            >>> print(step.reward, where)
+            1.0 True
         """
         action = _arrays(action, self._example.action)
         given = jax.tree.map(lambda x: x.copy()[()], action)  # the environment may change it
@@ -125,9 +154,9 @@ class Collector:
         return info
 
     def _guess_mode(self, key: str | None) -> str:
-        if self.num_envs is None:  # wrappers, such as TimeLimit, count on a call of reset
+        if self.num_envs is None:  # a wrapper such as TimeLimit needs a call of reset
             return "SameStep" if key and not isinstance(self.env, _gym.Wrapper) else "Disabled"
-        # Gymnasium shares one metadata dict between environments, so this may be another's.
+        # This is a last resort: environments share one metadata dict, so another may have set it.
         shared = self.env.metadata.get("autoreset_mode") or "NextStep"
         return "SameStep" if key else _mode_name(shared)
 

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._core import checks
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.engine import engine_of
-from jaxreplay._core.extras import require
-from jaxreplay._core.methods import shortfall
-from jaxreplay._core.spec import Spec, named_leaves
-from jaxreplay._core.state import State
-from jaxreplay._core.types import PyTree, Transition
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.stats import shortfall
+from jaxreplay._ops.extras import require
+from jaxreplay._ring import checks
+from jaxreplay._ring.spec import Spec, named_leaves
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree, Transition
 
 _minari = require("minari", "minari")
 _tqdm = require("tqdm.auto", "minari").tqdm
@@ -34,7 +34,7 @@ def from_dataset(
     progress: bool = True,
     steps: Callable[[Any], PyTree] | None = None,
 ) -> State:
-    """A new state that holds a dataset's episodes, with steps like `example_step(dataset)`.
+    """Returns a new state that holds a dataset's episodes, as steps like `example_step(dataset)`.
 
     Each episode goes whole to one environment's ring, and passes the checks of `add`. If not all
     of them fit, it keeps the last ones, and warns.
@@ -47,6 +47,13 @@ def from_dataset(
         steps: In place of `episode_steps`, a function from an episode to its steps, with leaves
             `[len(episode), ...]`: to leave out text, or keep infos in `extras`. The first step
             of the first episode is then the example.
+
+    Examples:
+        >>> from jaxreplay.minari import from_dataset
+        >>> buffer = jxr.Buffer(1000)
+        >>> state = from_dataset(buffer, "cartpole/mine-v0", progress=False)
+        >>> print(buffer.can_sample(state))
+        True
     """
     checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
     if isinstance(dataset, str):
@@ -87,7 +94,15 @@ def from_dataset(
 
 
 def episode_steps(episode: Any) -> Transition:
-    """A Minari episode as steps, with leaves `[time, ...]`. The last one ends the episode."""
+    """Returns a Minari episode as steps, with leaves `[time, ...]`. The last ends the episode.
+
+    Examples:
+        >>> import minari
+        >>> from jaxreplay.minari import episode_steps
+        >>> episode = minari.load_dataset("cartpole/mine-v0")[0]
+        >>> episode_steps(episode).obs.shape == (len(episode), 4)
+        True
+    """
     truncated = np.array(episode.truncations, bool)
     truncated[-1:] |= ~np.array(episode.terminations[-1:], bool)  # recording may just have stopped
 

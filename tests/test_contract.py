@@ -178,8 +178,3 @@ def test_parts_written_as_the_manual_says(tmp_path):
         for id, next_id, real in zip(ids, following, batch.mask, strict=True):
             later = [entry.id for entry in model.episode(held[id]) if entry.id > id]
             assert later[:1] == [next_id] * int(real)
-
-
-def test_an_update_that_would_never_be_called_is_refused():
-    with pytest.raises(TypeError, match="must subclass PrioritySampler"):
-        type("Mine", (jxr.Uniform,), {"update": lambda *_: None})

@@ -15,7 +15,6 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-PAGES["Buffer"] = re.sub(r"(?m)^    ", "", jxr.Buffer.__doc__)
 SNIPPETS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text in PAGES.items()}
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:minari",  # it asks for an author, a link and more
@@ -38,7 +37,7 @@ def test_snippets(page, tmp_path, monkeypatch):
         return
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    variables = {"__name__": "page"} | ({"jax": jax, "jxr": jxr} if page == "Buffer" else {})
+    variables = {"__name__": "page"}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         for number, snippet in enumerate(SNIPPETS[page], 1):
             try:

@@ -45,3 +45,18 @@ def test_a_stack_from_pmap_returns_to_pmap(tmp_path):
     jxr.save(tmp_path, buffer, jax.pmap(lambda x: buffer.add(buffer.init(0), x))(np.arange(4)))
     steps, _ = jax.pmap(buffer.contents)(jxr.load(tmp_path, buffer, 0))
     assert steps[:, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.recent  # JAX does not promise that an older release reads its pickles
+def test_what_the_second_release_pickled():
+    """Each entry was made with three steps, numbered 1 to 3, and the `Stateful` drew ahead."""
+    path = Path(__file__).parent / "checkpoints" / "v2" / "everything.pickle"
+    states, mixture, replay, expected = pickle.loads(path.read_bytes())
+    for buffer, state, batch, stats in states:
+        assert_equal(buffer.sample(state, KEY, 4).data, batch.data)
+        assert buffer.read(state, batch.index).mask.any() and stats.size == 3
+        assert buffer.size(buffer.add(state, EXAMPLE)) == 4
+    assert mixture == jxr.Mixture({"a": jxr.Buffer(8)}, {"a": 1})
+    assert [replay.sample(4, timeout=0).data.tolist() for _ in expected] == expected
+    with pytest.raises(TimeoutError):  # its rate limit came too
+        replay.sample(4, timeout=0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from history import EXAMPLE, Source, assert_close, assert_equal, enable_x64, hindsight
+from pairs import first_quick
 
 import jaxreplay as jxr
 
@@ -327,3 +328,31 @@ def test_a_step_unlike_the_one_before_it_is_checked_afresh():
             expected.append(change["x"])
     steps, mask = jax.device_get(replay.contents())
     np.testing.assert_array_equal(steps["x"][mask], expected)
+
+
+@pytest.mark.recent
+@pytest.mark.devices
+def test_results_that_an_output_sharding_cannot_divide():
+    output = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "x"), jax.P("x"))
+    replay = counting(output=output)
+    assert replay.read(replay.locate([0, 1, 2])).data.tolist() == [0, 1, 2]
+    assert replay.read(replay.locate(-1)).data == 3 and replay.sample(3).mask.all()
+    assert replay.sample(4).data.sharding == output
+    steps, _ = replay.pop(3)
+    assert steps.tolist() == [0, 1, 2] and steps.devices() == output.device_set
+
+
+@pytest.mark.recent
+@pytest.mark.devices
+@pytest.mark.parametrize("clone", first_quick([lambda x: pickle.loads(pickle.dumps(x)), copy.copy]))
+def test_a_copy_of_a_sharded_one_continues_alike(clone):
+    mesh = jax.sharding.Mesh(jax.devices()[:0:-1][:2], "data")
+    output = jax.NamedSharding(mesh, jax.P("data"))
+    replay = jxr.Stateful(jxr.Sharded(jxr.Buffer(8, 2), mesh), 0, output=output)
+    replay.add(np.arange(2))
+    other = clone(replay)
+    assert other.buffer == replay.buffer and other.state.ring.size.sharding == output
+    for each in replay, other:
+        each.add(np.arange(2, 4))
+    assert_equal(batch := other.sample(4), replay.sample(4))
+    assert batch.data.sharding == output

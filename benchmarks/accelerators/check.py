@@ -55,7 +55,9 @@ def report(names: list[str], only: str, platforms: list[str]) -> int:
     command = ["unshare", "--map-root-user", "--net", sys.executable, __file__, "--only", only]
     workers = [
         subprocess.Popen(
-            [*command, "--platform", x], stdout=subprocess.PIPE, env=compilers.environment()
+            [*command, "--platforms", x, "--json"],
+            stdout=subprocess.PIPE,
+            env=compilers.environment(),
         )
         for x in platforms
     ]
@@ -88,13 +90,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
     parser.add_argument("--platforms", choices=PLATFORMS, nargs="+", default=["gpu"])
-    parser.add_argument("--platform", choices=PLATFORMS, help="print one platform's counts as JSON")
+    parser.add_argument(
+        "--json", action="store_true", help="count in this process, for one platform"
+    )
     args = parser.parse_args()
     names = [name for name in CASES if re.search(args.only, name)]
-    if args.platform is None:
+    if not args.json:
         return report(names, args.only, args.platforms)
-    target = compilers.device(args.platform)
-    print(json.dumps({name: measure(args.platform, target, CASES[name]) for name in names}))
+    (platform,) = args.platforms
+    target = compilers.device(platform)
+    print(json.dumps({name: measure(platform, target, CASES[name]) for name in names}))
     return 0
 
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._core.extras import require
-from jaxreplay._core.part import Columns
-from jaxreplay._core.types import Array
 from jaxreplay._ops.dtypes import bits
+from jaxreplay._ops.extras import require
+from jaxreplay._ring.saved import Columns
+from jaxreplay._ring.types import Array
 
 
 class UnreadableError(Exception):
@@ -33,7 +33,7 @@ class Blocks(NamedTuple):
         return {"folder": name, "checksum": int(checksum(block))}
 
     def read(self, entry: dict[str, Any], like: dict[str, Any]) -> Columns:
-        """A column without a sharding comes as NumPy, which leaves a state free to move."""
+        """A column without a sharding comes as NumPy, so that it ties the state to no device."""
         ocp, like = require("orbax.checkpoint", "checkpoint"), _numbered(names := like)
         wanted = {
             key: ocp.ArrayRestoreArgs(sharding=x.sharding)
@@ -55,7 +55,7 @@ class Blocks(NamedTuple):
 
 @contextlib.contextmanager
 def opened(folder: Path) -> Iterator[Blocks]:
-    """Orbax reads some characters of a path as patterns or as a URL's, so it gets a plain link."""
+    """Orbax misreads paths with characters such as `*` or `?`, so it gets a plainly named link."""
     ocp = require("orbax.checkpoint", "checkpoint")
     handler = ocp.PyTreeCheckpointHandler()
     with tempfile.TemporaryDirectory() as plain, ocp.Checkpointer(handler) as checkpointer:

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxreplay._checkpoint.processes import on_first, together
-from jaxreplay._core.extras import require
+from jaxreplay._ops.extras import require
 
 FORMAT = 2
 _MANIFEST, _DRAFT, _LOCK = "jaxreplay.json", "jaxreplay.json.tmp", "jaxreplay.lock"
 _GENERATION = re.compile(r"jaxreplay-data-(\d+)")
-_SYSTEM = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini")  # made by no user
+_SYSTEM = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini")  # files that systems leave
 
 
 def resolve(path: str | os.PathLike[str]) -> Path:
@@ -50,7 +50,7 @@ def new_generation(path: Path) -> Iterator[Path]:
         names = [_GENERATION.fullmatch(entry.name) for entry in path.iterdir()]
         number = max((int(match[1]) for match in names if match), default=0) + 1
         generation = path / f"jaxreplay-data-{number}"
-        together(lambda: None)  # all have chosen the number
+        together(lambda: None)  # waits until every process has chosen the same number
         on_first(lambda: _sweep(path))
         on_first(generation.mkdir)
         try:
@@ -61,7 +61,7 @@ def new_generation(path: Path) -> Iterator[Path]:
 
 
 def commit(generation: Path, manifest: dict[str, Any]) -> None:
-    """All that the new manifest names is on the disk before it is, and it before the old goes."""
+    """Sync the data, then switch to the new manifest, and only then remove the old data."""
     path, manifest = generation.parent, manifest | {"data": generation.name}
 
     def switch() -> None:
@@ -90,7 +90,7 @@ def _claim(path: Path) -> None:
 
 
 def _sweep(path: Path) -> None:
-    """Remove the generations that do not count. Without a sound manifest, nobody knows which."""
+    """Remove all generations but the manifest's. If the manifest is damaged, all are kept."""
     try:
         live = read_manifest(path)["data"]
     except FileNotFoundError:

@@ -10,22 +10,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint import blocks, folder, logical, manifest
 from jaxreplay._checkpoint.processes import to_host
 from jaxreplay._checkpoint.runner import Runner
-from jaxreplay._core import checks
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.extras import require
-from jaxreplay._core.state import State
-from jaxreplay._core.types import PyTree
 from jaxreplay._ops.compat import require_recent
-from jaxreplay._wrappers.sharded import Sharded
+from jaxreplay._ops.extras import require
+from jaxreplay._ring import checks
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree
 
 BLOCK_BYTES = 2**26  # per device
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
-    """Write a checkpoint to the folder `path`. Needs the `checkpoint` extra.
+    """Write a checkpoint to the folder `path`, and return nothing. Needs the `checkpoint` extra.
 
     If it returns, the checkpoint loads: an existing one is replaced only once the new one has
     been read back and is on the disk. No other folder is ever replaced. A second save to the
@@ -35,6 +35,10 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
         path: A folder. With several processes, all call this, with a path that they share.
         buffer: The `Buffer` or `Sharded` that made the state.
         state: Its state, or a stack of states from `vmap` or `pmap`.
+
+    Examples:
+        >>> buffer = jxr.Buffer(4)
+        >>> jxr.save("replay", buffer, buffer.add(buffer.init(0), 7))
     """
     path = _prepare(path)
     run = Runner(buffer, _stack_of(state))
@@ -42,7 +46,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
     about |= manifest.from_counts(to_host(run(logical.counts)(state)))
     depths, version = {}, 1
     for name, (rows, kind) in to_host(run(logical.tables)(state)).items():
-        if rows.any() or kind.value[1] == 1:  # the oldest format that can hold this state
+        if rows.any() or kind.value[1] == 1:  # empty newer tables are left out, for older readers
             depths[name], version = max(int(rows.max()), 1), max(version, kind.value[1])
 
     with folder.new_generation(path) as generation:
@@ -77,6 +81,12 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
 
     Returns:
         A state, or a stack of states if one was saved.
+
+    Examples:
+        >>> buffer, larger = jxr.Buffer(4), jxr.Buffer(8)
+        >>> jxr.save("replay", buffer, buffer.add(buffer.init(0), 7))
+        >>> print(larger.size(jxr.load("replay", larger, example=0)))
+        1
     """
     path = _prepare(path)
     saved = folder.read_manifest(path)

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core import reading
-from jaxreplay._core.part import Columns, Saved
-from jaxreplay._core.parts import Parts
-from jaxreplay._core.ring import Write
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.state import State
-from jaxreplay._core.types import Array
+from jaxreplay._buffer import reading
+from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.static import Static, static
+from jaxreplay._ring.ring import Write
+from jaxreplay._ring.saved import Columns, Saved
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array
 
 
 def _tables(parts: Parts, state: State) -> dict[str, tuple[str, Saved]]:
@@ -24,13 +24,13 @@ def _tables(parts: Parts, state: State) -> dict[str, tuple[str, Saved]]:
     owners = {
         "storage": parts.storage.saved(state.storage, state.ring),
         "places": {} if state.places is None else {"places": state.places.saved(state.ring)},
-        "sampler": parts.sampler.saved(state.sampler, parts.steps(state)),
+        "sampler": parts.sampler.saved(state.sampler, parts.drawable(state)),
     }
     return {name: (field, x) for field, tables in owners.items() for name, x in tables.items()}
 
 
 def tables(parts: Parts, state: State) -> dict[str, tuple[Array, Static[tuple[bool, int]]]]:
-    """For each table its rows, whether it waits for `settle`, and the format that it needs."""
+    """For each table: its rows, whether it is loaded after `settle`, and the format it needs."""
     return {
         name: (table.rows, static((field == "sampler", table.format)))
         for name, (field, table) in _tables(parts, state).items()
@@ -38,7 +38,10 @@ def tables(parts: Parts, state: State) -> dict[str, tuple[Array, Static[tuple[bo
 
 
 def counts(parts: Parts, state: State) -> dict[str, Any]:
-    """What is not per environment sits with the first."""
+    """The counters of a state, each with an environment axis.
+
+    A counter of the whole shard goes in its first environment's entry, with zeros in the others.
+    """
 
     def with_first(x: Array) -> Array:
         return jnp.zeros((parts.envs, *x.shape), x.dtype).at[0].set(x)
@@ -77,13 +80,13 @@ def settle(parts: Parts, state: State) -> State:
         steps, held = reading.stored(parts, state, slot), slot >= 0
         ends = held & (steps.terminated | steps.truncated)
         ring = ring.record_episodes(Write(held, ring.age(slot), slot, ends))
-    drawable = parts.steps(state._replace(ring=ring))
+    drawable = parts.drawable(state._replace(ring=ring))
     drawable, _ = drawable.judge(jnp.where(ring.age(slot) >= drawable.lag, slot, -1))
     return state._replace(ring=ring, queue=drawable.queue)
 
 
 def _as_saved(state: State, table: str, columns: Columns, dtype: Any) -> Columns:
-    """bfloat16 is held as the float16 with its bits, but saved as the integer with them."""
+    """A state holds the bits of a bfloat16 as a float16, and a checkpoint as a uint16."""
     leaves = named_leaves(state.layout.value.spec.step)
     carried = {name for name, leaf in leaves.items() if leaf.dtype == jnp.bfloat16}
     return {

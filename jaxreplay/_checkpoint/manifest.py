@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxreplay._core.parts import Parts
-from jaxreplay._core.spec import Spec, named_leaves
+from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.counter import Counter
+from jaxreplay._ring.spec import Spec, named_leaves
 
 
 def describe(parts: Parts, spec: Spec) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxreplay._core.types import PyTree
+from jaxreplay._ring.types import PyTree
 
 
 def together(action: Callable[[], object]) -> None:

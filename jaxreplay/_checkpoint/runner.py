@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._buffer.engine import Call, Split, engine_of
+from jaxreplay._buffer.methods import Methods
+from jaxreplay._buffer.spread import Spread
 from jaxreplay._checkpoint import logical
-from jaxreplay._core.engine import Split, engine_of
-from jaxreplay._core.methods import Methods
-from jaxreplay._core.state import State
-from jaxreplay._core.types import Array, PyTree
-from jaxreplay._wrappers.spread import Spread
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array, PyTree
 
 
 class Runner:
@@ -65,10 +65,8 @@ def _run(
         return function(*(x for x in (*arguments, table) if x is not None))
 
     def one(state: State, per_env: PyTree) -> Any:
-        out = State if writes else Split.ENV
-        return engine_of(buffer).run(
-            local, state, per_env, split=Split.ENV, out=out, shared=(ages,)
-        )
+        call = Call(local, Split.ENV, State if writes else Split.ENV, whole=1, static={})
+        return engine_of(buffer).run(call, state, per_env, ages)
 
     return functools.reduce(lambda f, _: jax.vmap(f), stack, one)(state, per_env)
 

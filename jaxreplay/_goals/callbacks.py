@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.spec import cast, named_leaves
-from jaxreplay._core.types import PyTree
+from jaxreplay._ring.spec import cast, named_leaves
+from jaxreplay._ring.types import PyTree
 
 GoalFn = Callable[[PyTree, PyTree, PyTree], Any]
 

@@ -7,14 +7,14 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.ring import Ring
-from jaxreplay._core.settings import check_choice, check_range, traced
-from jaxreplay._core.types import Array, PyTree, Scalar, Transition
 from jaxreplay._goals.callbacks import GoalFn, call, check_key, fit
 from jaxreplay._goals.sparse import sparse_reward
 from jaxreplay._ops.arrays import NOWHERE
 from jaxreplay._ops.noise import Noise
-from jaxreplay._views.base import Window
+from jaxreplay._ring.ring import Ring
+from jaxreplay._ring.settings import check_choice, check_range, traced
+from jaxreplay._ring.types import Array, PyTree, Scalar, Transition
+from jaxreplay._ring.window import Window
 
 
 @traced("probability", "discount")
@@ -36,6 +36,16 @@ class Hindsight:
         set_desired: `(obs, goal) -> obs`. By default it replaces `obs["desired_goal"]`.
         discount: With `"future"`, the goal k steps ahead has a chance in proportion to
             `discount**k`, within the episode. `None` is uniform.
+
+    Examples:
+        >>> obs = {"achieved_goal": 0.0, "desired_goal": 9.0}
+        >>> step = jxr.Transition(obs, 0, -1.0, obs, False, True)  # it missed its goal
+        >>> hindsight = jxr.Hindsight(jxr.sparse_reward(0.1), probability=1.0)
+        >>> replay = jxr.Stateful(jxr.Buffer(4, hindsight=hindsight), step)
+        >>> replay.add(step)
+        >>> data = replay.sample(1).data
+        >>> print(data.obs["desired_goal"], data.reward)
+        [0.] [0.]
     """
 
     reward_fn: GoalFn
@@ -72,7 +82,10 @@ class Hindsight:
         self._relabel(step, self._achieved(step.next_obs))
 
     def goal_slot(self, ring: Ring, slot: Array, ahead: Array | None, noise: Noise) -> Array:
-        """Whose outcome becomes the goal, or NOWHERE. A sampler may have chosen it, `ahead`."""
+        """The slot of the step whose outcome becomes the goal, or NOWHERE to keep the stored goal.
+
+        If the sampler has chosen that step, `ahead` says how many steps later it lies.
+        """
         before, after = ring.extent(slot)
         if ahead is not None:
             source = ring.shift(slot, ahead)

@@ -3,13 +3,19 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.settings import Traced, check_range, traced
-from jaxreplay._core.types import Array, PyTree, Scalar
 from jaxreplay._goals.callbacks import GoalFn
+from jaxreplay._ring.settings import Traced, check_range, traced
+from jaxreplay._ring.types import Array, PyTree, Scalar
 
 
 def sparse_reward(threshold: Scalar) -> GoalFn:
-    """A `reward_fn`: 0 within the Euclidean distance `threshold` of the goal, and -1 beyond."""
+    """Returns a `reward_fn` that gives 0 within the Euclidean `threshold` of the goal, else -1.
+
+    Examples:
+        >>> reward_fn = jxr.sparse_reward(0.1)
+        >>> print(reward_fn(1.0, 1.05, None), reward_fn(1.0, 2.0, None))
+        0.0 -1.0
+    """
     check_range("threshold", threshold)
     return _SparseReward(threshold)
 

@@ -1,41 +1,67 @@
-"""Brings batches to where they are used, some of them ahead of time."""
+"""Brings results to where they are used, and some batches ahead of time."""
 
 import collections
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay._core.types import Batch, PyTree
+from jaxreplay._ring.types import Batch, PyTree
+
+Coming = Future[Batch] | Batch  # pass it to `arrived`
 
 
 class Delivery:
-    """The caller keeps other threads out."""
+    """The caller holds the lock and the guard."""
 
     def __init__(self, output: Any, prefetch: int) -> None:
         self.output, self.prefetch = output, prefetch
-        self.kind: Any = None
-        self.ahead: collections.deque[Future[Batch] | Batch] = collections.deque()
-        # A transfer between platforms waits for its data, so it gets a thread. That starts on use.
+        self.shape: tuple[int, ...] | None = None  # of the batches that are ahead
+        self.ahead: collections.deque[Coming] = collections.deque()
+        # A transfer between platforms waits for its data, so it gets a thread, made on first use.
         self.mover = ThreadPoolExecutor(1, "jaxreplay")
 
     def now(self, tree: PyTree) -> Any:
-        return tree if self.output is None else jax.device_put(tree, self.output)
+        if self.output is None:
+            return tree
+        if isinstance(self.output, NamedSharding):
+            return jax.device_put(tree, jax.tree.map(lambda x: _fit(self.output, x.shape), tree))
+        return jax.device_put(tree, self.output)
 
-    def next(self, kind: Any, draw: Callable[[], Batch]) -> Future[Batch] | Batch:
-        """The oldest batch drawn ahead, if those are of this `kind`. Pass it to `arrived`."""
-        if kind != self.kind:
+    def next(self, shape: tuple[int, ...], draw: Callable[[], Batch | None]) -> Coming | None:
+        """The oldest batch of this shape that was drawn ahead, or `None` if `draw` gives that."""
+        if shape != self.shape:
             self.ahead.clear()
-            self.kind = kind
+            self.shape = shape
         while len(self.ahead) <= self.prefetch:
-            batch = draw()
-            self.ahead.append(batch if self.output is None else self.mover.submit(self.now, batch))
+            if (batch := draw()) is None:
+                return None
+            self.ahead.append(batch if self.output is None else self._sent(batch))
         return self.ahead.popleft()
 
     def close(self) -> None:
         self.mover.shutdown()
 
+    def _sent(self, batch: Batch) -> Coming:
+        try:
+            return self.mover.submit(self.now, batch)
+        except RuntimeError:  # once the main thread has ended, Python's pools take no more work
+            return self.now(batch)
 
-def arrived(batch: Future[Batch] | Batch) -> Batch:
+
+def arrived(batch: Coming) -> Batch:
     return batch.result() if isinstance(batch, Future) else batch
+
+
+@functools.lru_cache(256)
+def _fit(output: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+    """An array that cannot be divided as `output` says goes whole to each of its devices."""
+    try:
+        output.check_compatible_aval(shape)
+        output.shard_shape(shape)
+    except ValueError:
+        return NamedSharding(output.mesh, PartitionSpec())
+    return output

@@ -8,23 +8,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._core import checks
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.engine import engine_of
-from jaxreplay._core.spec import Spec, named_leaves
-from jaxreplay._core.state import State
-from jaxreplay._core.types import PyTree
-from jaxreplay._host.signals import SignalsHeld
-from jaxreplay._host.staging import Record, chunks, form_of, recorder
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.operation import Operation
+from jaxreplay._buffer.sharded import Sharded
+from jaxreplay._host.guard import SignalsHeld
+from jaxreplay._host.records import Record, chunks, form_of, recorder
 from jaxreplay._ops.dtypes import is_key
-from jaxreplay._wrappers.sharded import Sharded
+from jaxreplay._ring import checks
+from jaxreplay._ring.spec import Spec, named_leaves
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree
 
 _LAYOUT = operator.attrgetter("shape", "dtype")
 _EXACT_LENGTHS = 4  # of arrays on a device, that `extend` compiles for before it pads
 
 
 class Intake:
-    """Arguments that are on an accelerator with the state stay there. All others are staged."""
+    """Turns arguments into records. Those that are on an accelerator with the state stay there."""
 
     def __init__(self, buffer: Buffer | Sharded, state: State, on_host: bool) -> None:
         self.buffer, self.on_host, self.parts = buffer, on_host, engine_of(buffer).parts
@@ -37,9 +38,16 @@ class Intake:
         self.latest: dict[Any, Callable[[Any], Record | None]] = {}
         self.lengths: set[int] = set()
 
-    def record(self, method: str, arguments: tuple[Any, ...]) -> Record | None:
-        """For `add` with `(step, priority, where)`, or `update_priorities` with its own."""
-        call = method, arguments[1] is None, arguments[2] is None
+    def checked(self, operation: Operation, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """For a call that does not wait in the queue."""
+        return self._ready(operation.checked(self.spec, arguments))
+
+    def record(self, is_add: bool, arguments: tuple[Any, ...]) -> Record | None:
+        """From `(step, priority, where)` of an add, or `(index, priority, where)` of an update.
+
+        Returns `None` if the arguments cannot be copied to the host, or should not be.
+        """
+        call = is_add, arguments[1] is None, arguments[2] is None
         if (again := self.latest.get(call)) and (record := again(arguments)):
             return record
         leaves, structure = jax.tree.flatten(arguments)
@@ -49,27 +57,25 @@ class Intake:
             arrays = list(map(np.asarray, leaves))
         except TypeError:  # keys, which NumPy cannot take, or tracers, which are refused later
             return None
-        except jax.errors.JaxRuntimeError:  # JAX's transfer guard wants to be told, which is slower
+        except jax.errors.JaxRuntimeError:  # the transfer guard allows only this slower way
             arrays = list(map(np.asarray, jax.device_get(leaves)))
-        kind = method, structure, *map(_LAYOUT, arrays)
+        kind = is_add, structure, *map(_LAYOUT, arrays)
         if (write := self.recorders.get(kind)) is None:
-            with SignalsHeld():  # a handler could not use the buffer while this traces
-                write = self.recorders[kind] = self._recorder(method, arguments, arrays)
+            with SignalsHeld():  # an interrupt could leave JAX in the middle of a trace
+                write = self.recorders[kind] = self._recorder(is_add, arguments, arrays)
         self.latest[call] = _for_the_like(structure, leaves, arrays, write)
         return write(arrays)
 
     def blocks(self, steps: PyTree, where: Any, priority: Any) -> list[tuple[Any, ...]]:
         """The arguments of an `extend`, in blocks of a bounded number of lengths."""
-        arguments = self.own(steps), where, priority
+        arguments = self.spec.from_host(checks.numeric(steps)), where, priority
         leaves = jax.tree.leaves(arguments)
         time = next((len(x) for x in leaves if np.ndim(x)), 1)
-        checks.untraced(leaves)
-        if _has_arrays(leaves) and (
-            self.is_sharded or not (self.on_host and self.can_read(leaves))
-        ):
+        self._ready(leaves)
+        if _has_arrays(leaves) and (self.is_sharded or not (self.on_host and can_read(leaves))):
             if len(self.lengths) < _EXACT_LENGTHS:
                 self.lengths.add(time)
-            if time in self.lengths or not self.can_read(leaves):
+            if time in self.lengths or not can_read(leaves):
                 return [arguments]
         arguments = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), arguments)
         with SignalsHeld():
@@ -78,15 +84,14 @@ class Intake:
             arguments = arguments[0], np.ones((time, *self.parts.axes.values()), bool), arguments[2]
         return chunks(arguments)
 
-    def own(self, steps: PyTree) -> PyTree:
-        return self.spec.from_host(checks.numeric(steps))
+    def _ready(self, tree: PyTree) -> Any:
+        """On CPU, an argument whose computation failed raises here, before it can spoil a state."""
+        checks.untraced(tree)
+        return jax.block_until_ready(tree) if self.on_host else tree
 
-    def can_read(self, tree: PyTree) -> bool:
-        return all(map(_is_readable, jax.tree.leaves(tree)))
-
-    def _recorder(self, method: str, arguments: tuple[Any, ...], arrays: list[Any]) -> Any:
+    def _recorder(self, is_add: bool, arguments: tuple[Any, ...], arrays: list[Any]) -> Any:
         canonical = jax.dtypes.canonicalize_dtype
-        if method == "update_priorities":
+        if not is_add:
             index, priority, where = jax.tree.unflatten(jax.tree.structure(arguments), arrays)
             jax.eval_shape(self.buffer.update_priorities, self.shapes, index, priority, where)
             dtypes = [x.dtype for x in jax.tree.leaves(index)] + [canonical(float)]
@@ -106,15 +111,19 @@ class Intake:
             arguments = step, priority, True
         shapes = [x.shape for x in (*arrays, filler) if x is not None]
         form = form_of(
-            method, jax.tree.structure(arguments), tuple(zip(shapes, dtypes, strict=True))
+            is_add, jax.tree.structure(arguments), tuple(zip(shapes, dtypes, strict=True))
         )
         return recorder(form, names, arrays, filler)
+
+
+def can_read(tree: PyTree) -> bool:
+    return all(map(_is_readable, jax.tree.leaves(tree)))
 
 
 def _for_the_like(
     structure: Any, leaves: list[Any], arrays: list[Any], write: Callable[[list[Any]], Record]
 ) -> Callable[[Any], Record | None]:
-    """Records arguments that are just like these. Comparing is quicker than working out a kind."""
+    """A shortcut for the usual case, in which the next call's arguments are just like these."""
     types, layouts = [*map(type, leaves)], [*map(_LAYOUT, arrays)]
     is_plain = set(types) == {np.ndarray}
 
@@ -133,7 +142,7 @@ def _for_the_like(
 
 @functools.lru_cache(64)
 def _check_block(spec: Spec, envs: int | None, structure: Any, leaves: tuple[Any, ...]) -> None:
-    """Before it is padded, so that an error gives the caller's shapes."""
+    """Checks a block before it is padded, so that an error names the caller's own shapes."""
     axes = {} if envs is None else {"num_envs": envs}
     check = functools.partial(checks.added, spec, axes=axes, has_time=True)
     jax.eval_shape(lambda *arguments: check(*arguments)[0], *structure.unflatten(leaves))

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.state import State
-from jaxreplay._core.types import PyTree
-from jaxreplay._wrappers.sharded import Sharded
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.sharded import Sharded
+from jaxreplay._buffer.spread import Spread
+from jaxreplay._ops import devices
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,33 +35,38 @@ class Placement:
         return cls(device, output)
 
     def init(self, buffer: Buffer | Sharded, example: PyTree) -> State:
-        """Allocates only where the state stays."""
+        """An empty state, whose memory is taken only on the device that will hold it."""
         if self.device is None:
             return buffer.init(example)
         spec = jax.eval_shape(buffer.init, example).layout.value.spec
         with jax.default_device(self.device):
-            return self.hold(buffer.init(spec.unpack(spec.zeros())))
+            return self.hold(buffer, buffer.init(spec.unpack(spec.zeros())))
 
-    def hold(self, state: State) -> State:
-        """NumPy leaves are copied, as their memory cannot be donated."""
+    def hold(self, buffer: Buffer | Sharded, state: State) -> State:
+        """Put a state where it stays. NumPy leaves are copied, as JAX cannot donate them."""
         state = jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, state)
+        engine = engine_of(buffer)
+        if isinstance(engine, Spread) and isinstance(state.largest, np.ndarray):
+            return jax.device_put(state, engine.placement(0))
         return jax.device_put(state, self.device)
 
+    def on_host(self, state: State) -> State:
+        if not state.largest.is_fully_addressable:
+            raise TypeError(
+                "This buffer spans several processes, so no one of them can pickle it. Use save."
+            )
+        return jax.tree.map(np.array, state)
+
     def bring(self, tree: PyTree) -> Any:
-        """Arrays from wherever batches went, to where the state can use them."""
-        if self.device is not None:
-            return jax.device_put(tree, self.device) if tree else tree
-        return tree if self.output is None else jax.device_get(tree)
+        """Move arrays from wherever batches went to where the state can use them."""
+        if self.device is None:
+            return tree if self.output is None else jax.device_get(tree)
+        is_placed = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+        return jax.device_put(tree, self.device) if is_placed else tree
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = [
-            (x.platform, x.id) if isinstance(x, jax.Device) else x for x in vars(self).values()
-        ]
-        return _by_names, tuple(names)
+        return _by_names, (devices.named(self.device), devices.named(self.output))
 
 
 def _by_names(*names: Any) -> Placement:
-    def find(platform: str, number: int) -> Any:
-        return next(device for device in jax.devices(platform) if device.id == number)
-
-    return Placement(*(find(*name) if isinstance(name, tuple) else name for name in names))
+    return Placement(*map(devices.found, names))

@@ -5,10 +5,17 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
-from jaxreplay._core.settings import check_range, settle_whole
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-_POLL = 0.5  # seconds; a waiter looks again this often, in case an interrupt cut its wake-up short
+from jaxreplay._ring.settings import check_range, settle_whole
+
+_POLL = (
+    0.5  # seconds; a waiter looks again this often, in case an interrupt kept it from being woken
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +26,10 @@ class RateLimit:
 
         |rows sampled - samples_per_insert * (steps added - min_size)| <= slack
 
-    Steps that `where` skips do not count. After a state is assigned, the count starts afresh, with
-    its steps counting towards `min_size`.
+    Steps that `where` skips do not count, and a step that `pop` removes counts as a sampled row.
+    While nothing can be drawn, as before the first episode ends, `sample` waits and `add` does
+    not; the learner catches up afterwards. After a state is assigned, the count starts afresh,
+    with its steps counting towards `min_size`.
 
     Attributes:
         samples_per_insert: Rows to sample for each step added; the replay ratio.
@@ -28,6 +37,13 @@ class RateLimit:
         slack: In rows. Twice this must cover the largest batch plus `samples_per_insert` times
             the largest add, or both could wait forever; a call that breaks this is refused.
             By default it is that sum, so it grows with the calls made.
+
+    Examples:
+        >>> replay = jxr.Stateful(jxr.Buffer(4), 0, limit=jxr.RateLimit(8, min_size=2))
+        >>> replay.add(7)
+        >>> replay.sample(1, timeout=0)
+        Traceback (most recent call last):
+        TimeoutError: The rate limit waited 0 s for steps to be added, with 1 steps added ...
     """
 
     samples_per_insert: float
@@ -88,19 +104,42 @@ class Balance:
 
 
 class Gate:
-    """Where calls wait for a rate limit, or learn that all is closed. The caller holds the lock."""
+    """Where calls wait for a rate limit, or learn that all is closed. The caller holds the lock.
 
-    def __init__(self, lock: "threading.RLock", limit: RateLimit | None) -> None:
-        self.changed = threading.Condition(lock)
-        self.balance = Balance(limit) if limit else None
+    One side can always go on: the balance never stops both, and while `can_draw` is false, which
+    stops the learner, it does not stop the actors.
+    """
+
+    def __init__(
+        self, lock: Any, limit: RateLimit | None, envs: int, can_draw: Callable[[], bool]
+    ) -> None:
+        self.changed, self.envs, self.can_draw = threading.Condition(lock), envs, can_draw
         self.closed = False
+        self.adopt(Balance(limit) if limit else None)
 
-    def before_add(self, steps: int, timeout: float | None) -> None:
-        self._wait(lambda balance: balance.may_add(steps), timeout, "rows to be sampled")
+    def adopt(self, balance: Balance | None) -> None:
+        self.balance, self.is_active = balance, self.closed or balance is not None
 
-    def before_sample(self, rows: int, timeout: float | None) -> None:
-        if self.balance or self.closed or timeout is not None:
-            self._wait(lambda balance: balance.may_sample(rows), timeout, "steps to be added")
+    def admit(self, rows: int, where: Any, timeout: float | None) -> int:
+        """Wait until these rows may be added. Returns how many steps to `count` once they are."""
+        steps = 0
+        if self.balance:
+            library = jnp if isinstance(where, jax.Array) else np
+            steps = rows * self.envs if where is None else int(library.count_nonzero(where))
+        self._wait(lambda x: x.may_add(steps) or not self.can_draw(), timeout, "rows to be sampled")
+        return steps
+
+    def sample(self, rows: int, timeout: float | None, draw: Callable[[], Any]) -> Any:
+        """Returns `draw()`. Under a limit, it waits for its turn and until that is not None."""
+        if timeout is None and not self.is_active:
+            return draw()
+
+        def attempt(balance: Balance) -> Any:
+            if batch := balance.may_sample(rows) and draw():
+                self.count(sampled=rows)
+            return batch
+
+        return self._wait(attempt, timeout, "steps to be added") or draw()
 
     def count(self, added: int = 0, sampled: int = 0) -> None:
         if self.balance:
@@ -108,23 +147,24 @@ class Gate:
             self.balance.sampled += sampled
             self.changed.notify_all()
 
-    def restart(self, size: int) -> None:
+    def restart(self, size: Callable[[], int]) -> None:
         if self.balance:
             self.balance = Balance(self.balance.limit)
-            self.count(added=min(size, self.balance.limit.min_size))
+            self.count(added=min(size(), self.balance.limit.min_size))
 
     def close(self) -> None:
-        self.closed = True
+        self.closed = self.is_active = True
         self.changed.notify_all()
 
-    def _wait(self, may: Callable[[Balance], bool], timeout: float | None, what: str) -> None:
+    def _wait(self, attempt: Callable[[Balance], Any], timeout: float | None, what: str) -> Any:
+        """Returns the first result of `attempt` that is true, or `None` if there is no limit."""
         if timeout is not None and timeout != math.inf:
             check_range("timeout", timeout)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while not self.closed and (balance := self.balance):
             before = balance.most_steps, balance.most_rows
-            if may(balance):
-                return
+            if result := attempt(balance):
+                return result
             if before != (balance.most_steps, balance.most_rows):  # that may free the other side
                 self.changed.notify_all()
             if (left := deadline - time.monotonic()) <= 0:
@@ -134,4 +174,4 @@ class Gate:
                 )
             self.changed.wait(min(left, _POLL))
         if self.closed:
-            raise RuntimeError("This Stateful is closed.")
+            raise RuntimeError("This Stateful is closed. It can still be read and saved.")

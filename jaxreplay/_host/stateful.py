@@ -1,36 +1,39 @@
-"""A buffer for Python loops."""
+"""A buffer for Python loops. It only joins the layers that this package's docstring describes."""
 
 import copy
 import functools
 import math
 import os
 import threading
-import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from jaxreplay._buffer import reading, stats, writing
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.methods import BatchSize, ViewChoice, overrides
+from jaxreplay._buffer.operation import Operation
+from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint.io import save
-from jaxreplay._core import checks
-from jaxreplay._core.buffer import Buffer
-from jaxreplay._core.checks import Numbers, detached
-from jaxreplay._core.engine import engine_of
-from jaxreplay._core.index import Index
-from jaxreplay._core.methods import BatchSize, ViewChoice, sample_options, shortfall
-from jaxreplay._core.settings import check_part, whole
-from jaxreplay._core.state import State
-from jaxreplay._core.types import Array, Batch, PyTree, Scalar, Stats
-from jaxreplay._host.delivery import Delivery, arrived
+from jaxreplay._host.advisor import Advisor
+from jaxreplay._host.delivery import Coming, Delivery, arrived
+from jaxreplay._host.drawer import Drawer
+from jaxreplay._host.guard import Guard
 from jaxreplay._host.intake import Intake
 from jaxreplay._host.owner import Owner
 from jaxreplay._host.placement import Placement
+from jaxreplay._host.queue import Queue
 from jaxreplay._host.rate_limit import Gate, RateLimit
 from jaxreplay._host.watch import Watch
-from jaxreplay._samplers.base import GoalSampler
+from jaxreplay._ring import checks
+from jaxreplay._ring.checks import Numbers, detached
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.settings import check_part, whole
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
 from jaxreplay._samplers.uniform import Uniform
-from jaxreplay._wrappers.sharded import Sharded
 
 
 class Stateful:
@@ -40,21 +43,26 @@ class Stateful:
     methods are the buffer's, without the state and the key.
 
     If `add` returns, the step is stored exactly once, whatever is interrupted or raised later and
-    however many threads call. Arguments may be reused or donated as soon as a call returns.
+    however many threads and signal handlers call. Arguments may be reused or donated as soon as a
+    call returns.
 
     Args:
         buffer: The `Buffer` or `Sharded` to wrap.
         example: As for `init`.
         seed: For sampling.
         device: Holds the state; by default JAX's first device.
-        output: The device or sharding that batches are delivered to.
+        output: The device or sharding that batches are delivered to. An array that a sharding
+            cannot divide goes whole to each of its devices.
         prefetch: Keep this many batches drawn and on their way. They are that many calls old,
             in their steps, priorities and `beta`.
         limit: A `RateLimit`, to keep actor threads and a learner in step.
-    """
 
-    _owner: Owner
-    _intake: Intake
+    Examples:
+        >>> replay = jxr.Stateful(jxr.Buffer(4), example=0)
+        >>> replay.add(7)
+        >>> print(len(replay), replay.sample(3).data)
+        1 [7 7 7]
+    """
 
     def __init__(
         self,
@@ -69,46 +77,71 @@ class Stateful:
     ) -> None:
         engine_of(buffer)
         check_part("limit", limit, RateLimit, "a RateLimit or None")
-        self._open(Placement.checked(buffer, device, output), whole("prefetch", prefetch, 0), limit)
-        # Sampling hashes the key, so counting on from it gives fresh bits.
-        self._key = int(np.random.SeedSequence(whole("seed", seed, 0)).generate_state(1, "u8")[0])
-        self._own(buffer, self._placement.init(buffer, example))
-        self._watch = Watch(self._intake.spec.step, self._intake.parts.num_envs)
+        placement, prefetch = (
+            Placement.checked(buffer, device, output),
+            whole("prefetch", prefetch, 0),
+        )
+        count = int(np.random.SeedSequence(whole("seed", seed, 0)).generate_state(1, "u8")[0])
+        self._open(buffer, placement.init(buffer, example), count, placement, prefetch, limit)
 
     @property
     def buffer(self) -> Buffer | Sharded:
-        """What it wraps. Another one that fits the state may be assigned; that compiles anew."""
-        return self._owner.buffer
+        """Returns what it wraps. Another that fits the state may be assigned; that compiles anew.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Prioritized()), 0)
+            >>> replay.buffer = jxr.Buffer(4, sampler=jxr.Prioritized(beta=1.0))
+            >>> replay.buffer.sampler.beta
+            1.0
+        """
+        return self._queue.owner.buffer
 
     @buffer.setter
     def buffer(self, buffer: Buffer | Sharded) -> None:
-        with self._lock:
-            self._own(buffer, self.state)
+        with self._lock, self._guard():
+            self._replace(buffer, self._queue.state())
 
     @property
     def state(self) -> State:
-        """The live state, for the pure methods. Assign to it to restore one.
+        """Returns the live state, for the pure methods. Assign to it to restore one.
 
-        The next write reuses its memory; `jax.tree.map(jnp.copy, replay.state)` keeps a snapshot.
+        The next write reuses its memory, so copy it to keep it.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> snapshot = jax.tree.map(jnp.copy, replay.state)
+            >>> replay.add(7)
+            >>> replay.state = snapshot
+            >>> len(replay)
+            0
         """
-        return self._read(lambda state: state)
+        with self._lock, self._guard():
+            return self._queue.state()
 
     @state.setter
     def state(self, state: State) -> None:
-        with self._lock:
-            checks.instance("state", state, State, "what init, add or load returned")
-            self._own(self.buffer, self._placement.hold(self._owner.unshared(state)))
-            self._gate.restart(len(self) if self._gate.balance else 0)
+        checks.instance("state", state, State, "what init, add or load returned")
+        with self._lock, self._guard():
+            state = self._queue.owner.unshared(state)
+            self._replace(self.buffer, self._placement.hold(self.buffer, state))
+            self._gate.restart(self.__len__)
 
     @property
     def key(self) -> Array:
-        """The key for the next `sample`, as two uint32. Save it with the state to resume."""
-        return jax.device_put(np.array([self._key & 0xFFFFFFFF, self._key >> 32], np.uint32))
+        """Returns the key for the next `sample`, as two uint32. Save it with the state to resume.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.key = jax.random.key(5)
+            >>> print(replay.key)
+            [0 5]
+        """
+        return self._drawer.key
 
     @key.setter
     def key(self, key: Array) -> None:
         words = np.asarray(jax.random.key_data(checks.key(key, "Stateful.key")))
-        self._key = int(words[0]) | int(words[1]) << 32
+        self._drawer.count = int(words[0]) | int(words[1]) << 32
 
     def add(
         self,
@@ -118,21 +151,29 @@ class Stateful:
         priority: Numbers | None = None,
         timeout: float | None = None,
     ) -> None:
-        """As `Buffer.add`. A rate limit makes it wait, or raise `TimeoutError` at `timeout`."""
+        """As `Buffer.add`, but it returns nothing.
+
+        Under a rate limit it may wait, and raises `TimeoutError` after `timeout` seconds.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4, num_envs=2), 0)
+            >>> replay.add(np.array([7, 8]), where=[True, False])
+            >>> len(replay)
+            1
+        """
         if where is not None or priority is not None:
             where, priority = detached(where), detached(priority)
-        record = self._intake.record("add", (step, priority, where))
+        record = self._intake.record(True, (step, priority, where))
         with self._lock:
-            steps = self._admit(1, where, timeout) if self._gate.balance or self._gate.closed else 0
-            if record is not None:
-                self._owner.stage(record)
+            count = self._gate.admit(1, where, timeout) if self._gate.is_active else 0
+            if record is None:
+                self._call(writing.add, step, where, priority)
             else:
-                self._write("add", (self._intake.own(step), where, priority))
-            self._until_check -= 1
-            if steps or self._until_check <= 0:
-                self._added(steps)
-            if self._watch.evidence and (record is not None or self._looks_at(step, where)):
-                self._warn(self._watch.see(step, where))
+                self._queue.put(record)
+            if count:
+                self._gate.count(added=count)
+            if self._advisor.is_active:
+                self._advisor.added(step, where, record is not None)
 
     def extend(
         self,
@@ -142,16 +183,26 @@ class Stateful:
         priority: Numbers | None = None,
         timeout: float | None = None,
     ) -> None:
-        """As `Buffer.extend` and `add`. Lengths may vary: it compiles for only a few."""
+        """As `Buffer.extend`, but it returns nothing, and may wait as `add` does.
+
+        The number of steps may differ from call to call: it compiles for only a few lengths.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> len(replay)
+            3
+        """
         where = detached(where)
         blocks = self._intake.blocks(steps, where, detached(priority))
         rows = len(jax.tree.leaves(steps)[0]) if blocks else 0
         with self._lock:
-            count = self._admit(rows, where, timeout)
-            self._write("extend", *blocks)
-            self._watch.final.clear()
-            self._until_check -= rows
-            self._added(count)
+            count = self._gate.admit(rows, where, timeout)
+            with self._guard():
+                for block in blocks:
+                    self._queue.call(writing.extend, *self._placement.bring(block))
+                self._gate.count(added=count)
+            self._advisor.extended(rows)
 
     def sample(
         self,
@@ -162,102 +213,200 @@ class Stateful:
         sampler: Uniform | None = None,
         timeout: float | None = None,
     ) -> Batch:
-        """As `Buffer.sample`, but it raises `ValueError` if nothing can be drawn.
+        """Returns a `Batch`, as `Buffer.sample` does. If nothing can be drawn, it raises.
 
-        Under a rate limit it waits, or raises `TimeoutError` after `timeout` seconds. A call with
-        its own `view` or `sampler` is not prefetched.
+        Under a rate limit it waits instead, and raises `TimeoutError` after `timeout` seconds.
+        A call with its own `view` or `sampler` is not prefetched.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> replay.sample((2, 8)).data.shape
+            (2, 8)
         """
         if checks.is_one_key(batch_size):
             raise TypeError("Stateful owns its key, so call sample(batch_size) without one.")
-        shape, options = checks.batch_shape(batch_size, beta), sample_options(view, sampler)
-        rows = math.prod(shape)
+        shape, parts = checks.batch_shape(batch_size, beta), overrides(view, sampler)
+        draw = functools.partial(self._draw, shape, beta, parts)
         with self._lock:
-            self._gate.before_sample(rows, timeout)
-            if self._delivery.prefetch and not options:
-                batch = self._delivery.next(shape, lambda: self._draw(shape, beta, {}))
-            else:
-                batch = self._delivery.now(self._draw(shape, beta, options))
-            self._gate.count(sampled=rows)
+            batch = self._gate.sample(math.prod(shape), timeout, draw)
+        if batch is None:
+            why = "it is empty"
+            if size := len(self):
+                why = f"its {size} steps wait for the delay, a start or an episode's end"
+            raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
         return arrived(batch)
 
     def update_priorities(
         self, index: Index, priority: Numbers, where: Numbers | None = None
     ) -> None:
-        """As `Buffer.update_priorities`."""
+        """As `Buffer.update_priorities`, but it returns nothing.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Prioritized()), 0)
+            >>> replay.add(7)
+            >>> replay.update_priorities(replay.sample(2).index, [-5.0, 2.0])
+            >>> print(replay.stats().max_priority)
+            5.0
+        """
         checks.instance("index", index, Index, "batch.index, or a slice of it")
-        arguments = index, detached(priority), detached(where)
-        record = self._intake.record("update_priorities", arguments)
+        if where is not None or type(priority) is not np.ndarray:  # a record copies an array
+            priority, where = detached(priority), detached(where)
+        arguments = index, priority, where
+        if (record := self._intake.record(False, arguments)) is None:
+            return self._call(writing.update_priorities, *arguments)
         with self._lock:
-            if record is None:
-                self._write("update_priorities", (checks.index(index), *arguments[1:]))
-            else:
-                self._owner.stage(record)
+            self._queue.put(record)
 
     def end_episodes(self, where: Numbers | None = None) -> None:
-        """As `Buffer.end_episodes`."""
-        self._write("end_episodes", (detached(where),))
+        """As `Buffer.end_episodes`, but it returns nothing.
+
+        Examples:
+            >>> step = jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+            >>> replay = jxr.Stateful(jxr.Buffer(4), step)
+            >>> replay.add(step)
+            >>> replay.end_episodes()
+            >>> print(replay.sample(1).data.truncated)
+            [ True]
+        """
+        self._call(writing.end_episodes, where)
 
     def rewrite(self, index: Index, values: PyTree, where: Numbers | None = None) -> None:
-        """As `Buffer.rewrite`."""
-        self._write("rewrite", (checks.index(index), self._intake.own(values), detached(where)))
+        """As `Buffer.rewrite`, but it returns nothing.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), {"x": 0, "y": 0})
+            >>> replay.add({"x": 1, "y": 2})
+            >>> replay.rewrite(replay.locate(-1), {"y": 9})
+            >>> print(replay.sample(1).data["y"])
+            [9]
+        """
+        self._call(writing.rewrite, index, values, where)
 
     def pop(self, length: int) -> tuple[PyTree, Array]:
-        """As `Buffer.pop`; returns `(steps, mask)`."""
+        """As `Buffer.pop`, but it returns only `(steps, mask)`.
+
+        Under a rate limit it does not wait, and each step that it removes counts as a sampled row.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> print(replay.pop(2)[0], len(replay))
+            [0 1] 1
+        """
         length = whole("length", length, 1)
-        with self._lock:
+        with self._lock, self._guard():
             # Reading is what can run out of memory, so it comes first and donates nothing.
-            oldest = jax.block_until_ready(self._read(_oldest, self.buffer, length))
-            oldest = self._delivery.now(oldest)
-            self._has_steps = False
+            steps, mask = jax.block_until_ready(self._fetch(reading.oldest, length=length))
+            self._queue.call(writing.pop, length=length)
+            self._drawer.forget()
             self._delivery.ahead.clear()
-            self._owner.write("pop", [()], length)
-            return oldest
+            if self._gate.balance:
+                self._gate.count(sampled=int(mask.sum()))
+            return steps, mask
 
     def read(self, index: Index, *, view: ViewChoice = ...) -> Batch:
-        """As `Buffer.read`."""
-        with self._lock:
-            key, index = self._placement.bring((self.key, index))
-            batch = self._read(self.buffer.read, index, view=view, key=key)
-            self._key = (self._key + 1) % 2**64
-        return self._delivery.now(batch)
+        """Returns a `Batch` of these steps, as `Buffer.read` does.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> print(replay.read(replay.locate([0, -1]).shift(1)).mask)
+            [ True False]
+        """
+        with self._lock, self._guard():
+            batch: Batch = self._fetch(reading.read, index, self.key, changes=overrides(view))
+            self._drawer.advance()
+            return batch
 
     def locate(self, position: Numbers, env: Numbers | None = None) -> Index:
-        """As `Buffer.locate`."""
-        arguments = self._placement.bring((detached(position), detached(env)))
-        return self._delivery.now(self._read(self.buffer.locate, *arguments))
+        """Returns an `Index` of the steps at these positions, as `Buffer.locate` does.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> print(replay.read(replay.locate([0, -1])).data)
+            [0 2]
+        """
+        return self._fetch(reading.locate, position, env)
 
     def extent(self, index: Index) -> tuple[Array, Array]:
-        """As `Buffer.extent`."""
-        return self._delivery.now(self._read(self.buffer.extent, self._placement.bring(index)))
+        """Returns `(before, after)`, as `Buffer.extent` does.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> print(*replay.extent(replay.locate([0, -1])))
+            [0 2] [2 0]
+        """
+        return self._fetch(reading.extent, index)
 
     def can_sample(self, min_size: float = 1) -> bool:
-        """As `Buffer.can_sample`."""
-        return bool(self._read(self.buffer.can_sample, min_size))
+        """Returns whether at least `min_size` steps can be drawn.
+
+        Examples:
+            >>> jxr.Stateful(jxr.Buffer(4), 0).can_sample()
+            False
+        """
+        return bool(self._call(stats.can_sample, min_size))
 
     def can_add(self, time: int = 1) -> bool:
-        """As `Buffer.can_add`."""
-        return bool(self._read(self.buffer.can_add, time))
+        """Returns whether `time` more steps fit in every ring, as `Buffer.can_add` does.
+
+        Examples:
+            >>> jxr.Stateful(jxr.Buffer(4), 0).can_add(5)
+            False
+        """
+        return bool(self._call(stats.can_add, time))
 
     def contents(self) -> tuple[PyTree, Array]:
-        """As `Buffer.contents`."""
-        return jax.block_until_ready(self._read(self.buffer.contents))
+        """Returns `(steps, mask)` of all that is held, as `Buffer.contents` does.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.add(7)
+            >>> print(*replay.contents())
+            [7 0 0 0] [ True False False False]
+        """
+        return jax.block_until_ready(self._call(reading.contents))
 
     def stats(self) -> Stats:
-        """As `Buffer.stats`."""
-        return self._read(self.buffer.stats)
+        """Returns `Stats`, as `Buffer.stats` does.
+
+        Examples:
+            >>> print(jxr.Stateful(jxr.Buffer(4), 0).stats().is_full)
+            False
+        """
+        return self._call(stats.stats)
 
     def __len__(self) -> int:
-        return int(self._read(self.buffer.size))
+        return int(self._call(stats.size))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """`jaxreplay.save` of its state, while other threads' calls wait."""
-        with self._lock:
+        """`jaxreplay.save` of its state. It returns nothing, once the checkpoint is on the disk.
+
+        Other threads' calls and signal handlers wait until then, but Ctrl-C interrupts it.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.add(7)
+            >>> replay.save("replay")
+            >>> replay.state = jxr.load("replay", replay.buffer, 0)
+        """
+        with self._lock, self._guard(allow_ctrl_c=True):
             save(path, self.buffer, self.state)
 
     def close(self) -> None:
         """Make `add`, `extend` and `sample` raise `RuntimeError`, also where they now wait.
 
-        It ends the prefetching thread. What is stored can still be read and saved.
+        It ends the prefetching thread, and returns nothing. What is stored can still be read and
+        saved. Leaving a `with` block calls it.
+
+        Examples:
+            >>> with jxr.Stateful(jxr.Buffer(4), 0) as replay:
+            ...     replay.add(7)
+            >>> len(replay)
+            1
         """
         with self._lock:
             self._gate.close()
@@ -270,90 +419,74 @@ class Stateful:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            ahead = [arrived(batch) for batch in self._delivery.ahead]
+        """Earlier releases pickled this same dict, so its keys and their meanings are fixed."""
+        with self._lock, self._guard():
             return {
                 "opening": (self._placement, self._delivery.prefetch, None),
                 "buffer": self.buffer,
-                "state": self._read(lambda state: jax.tree.map(np.array, state)),
-                "ahead": (self._delivery.kind, ahead),
-                "rest": copy.deepcopy((self._key, self._gate.balance, self._watch)),
+                "state": self._placement.on_host(self._queue.state()),
+                "ahead": (self._delivery.shape, list(map(arrived, self._delivery.ahead))),
+                "rest": copy.deepcopy(
+                    (self._drawer.count, self._gate.balance, self._advisor.watch)
+                ),
             }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._open(*saved["opening"])
-        self._own(saved["buffer"], self._placement.hold(saved["state"]))
-        self._key, self._gate.balance, self._watch = saved["rest"]
-        self._delivery.kind, ahead = saved["ahead"]
+        buffer, (count, balance, watch) = saved["buffer"], saved["rest"]
+        self._open(
+            buffer, saved["opening"][0].hold(buffer, saved["state"]), count, *saved["opening"]
+        )
+        self._gate.adopt(balance)
+        self._advisor.watch, (self._delivery.shape, ahead) = watch, saved["ahead"]
         self._delivery.ahead.extend(map(self._delivery.now, ahead))
 
-    def _open(self, placement: Placement, prefetch: int, limit: RateLimit | None) -> None:
-        # Re-entrant, so that a signal's handler can save. `with` must take the lock itself: the
-        # condition's `__enter__` is Python code, which an interrupt can cut short.
-        self._lock = threading.RLock()
-        self._gate = Gate(self._lock, limit)
-        self._placement, self._delivery = placement, Delivery(placement.output, prefetch)
+    def _open(
+        self,
+        buffer: Buffer | Sharded,
+        state: State,
+        count: int,
+        placement: Placement,
+        prefetch: int,
+        limit: RateLimit | None,
+    ) -> None:
+        # The lock is re-entrant, so that a signal's handler can call. Each `with` takes it
+        # directly, because an interrupt could cut short a context manager written in Python.
+        self._lock, self._guard, self._placement = threading.RLock(), Guard(), placement
+        self._queue = Queue(Owner(buffer, state, may_block=not prefetch), self._guard)
+        self._drawer, self._delivery = (
+            Drawer(self._queue, count),
+            Delivery(placement.output, prefetch),
+        )
+        can_draw = self._guard.around(self._drawer.can_draw)
+        self._gate = Gate(self._lock, limit, engine_of(buffer).parts.envs, can_draw)
+        self._replace(buffer, state)
 
-    def _own(self, buffer: Buffer | Sharded, state: State) -> None:
-        parts, previous = engine_of(buffer).parts, getattr(self, "_owner", None)
+    def _replace(self, buffer: Buffer | Sharded, state: State) -> None:
         jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
-        if previous and (spec := state.layout.value.spec) != self._intake.spec:
-            self._watch = Watch(spec.step, parts.num_envs)
-        owner = Owner(buffer, state, previous, may_block=not self._delivery.prefetch)
-        self._intake, self._owner = Intake(buffer, state, owner.platform == "cpu"), owner
+        queue, spec, parts = self._queue, state.layout.value.spec, engine_of(buffer).parts
+        is_alike = hasattr(self, "_intake") and spec == self._intake.spec
+        watch = self._advisor.watch if is_alike else Watch(spec.step, parts.num_envs)
+        queue.owner.take(buffer, state)
+        queue.records.clear()
+        self._intake: Intake = Intake(buffer, state, queue.owner.platform == "cpu")
+        shortfall = self._guard.around(lambda: stats.shortfall(buffer, queue.state()))
+        self._advisor: Advisor = Advisor(watch, parts, shortfall)
+        self._drawer.forget()
         self._delivery.ahead.clear()
-        # Asking whether it is empty waits for the device, so ask only while it still could be.
-        withholds = parts.steps(state).withholds
-        shrinks = isinstance(parts.sampler, GoalSampler) or state.queue is not None
-        self._may_run_dry = shrinks or (withholds and parts.storage.can_evict)
-        self._has_steps = False
-        self._until_check = parts.length // 8 if parts.storage.can_evict else math.inf
 
-    def _read(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        with self._lock:
-            return self._owner.read(function, *arguments, **options)
+    def _call(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
+        arguments = self._intake.checked(operation, arguments)
+        with self._lock, self._guard():
+            return self._queue.call(operation, *self._placement.bring(arguments), **static)
 
-    def _write(self, method: str, *calls: tuple[Any, ...]) -> None:
-        checks.untraced(calls)
-        with self._lock:
-            self._owner.write(method, self._placement.bring(list(calls)))
+    def _fetch(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
+        """`_call`, for results that go where batches go."""
+        with self._lock, self._guard():
+            return self._delivery.now(self._call(operation, *arguments, **static))
 
-    def _draw(self, shape: tuple[int, ...], beta: Scalar | None, options: dict[str, Any]) -> Batch:
-        batch = self._owner.sample(self._key, shape, beta, self._placement.bring(options))
-        if self._may_run_dry or not self._has_steps:
-            if not (batch.mask.any() or self.can_sample()):
-                why = "it is empty"
-                if len(self):
-                    why = f"its {len(self)} steps wait for the delay, a start or an episode's end"
-                raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
-            self._has_steps = True
-        self._key = (self._key + 1) % 2**64
-        return batch
-
-    def _admit(self, rows: int, where: Any, timeout: float | None) -> int:
-        """Wait until these rows may be added. Returns how many steps they are."""
-        steps = 0
-        if self._gate.balance:
-            steps = rows * self._intake.parts.envs if where is None else int((where != 0).sum())
-        self._gate.before_add(steps, timeout)
-        return steps
-
-    def _added(self, steps: int) -> None:
-        self._gate.count(added=steps)
-        if self._until_check <= 0:
-            warning = self._read(lambda state: shortfall(self.buffer, state))
-            self._until_check = math.inf if warning else self._intake.parts.length // 8
-            self._warn(warning, stacklevel=4)
-
-    def _looks_at(self, step: PyTree, where: Any) -> bool:
-        """Reading a step back from its device waits for it, so only the first are watched."""
-        return self._watch.studies and self._intake.can_read((step, where))
-
-    def _warn(self, warning: str | None, stacklevel: int = 3) -> None:
-        if warning:
-            warnings.warn(warning, stacklevel=stacklevel)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _oldest(state: State, buffer: Buffer | Sharded, length: int) -> Any:
-    return buffer.pop(state, length)[1:]
+    def _draw(self, shape: tuple[int, ...], beta: Any, parts: dict[str, Any]) -> Coming | None:
+        with self._guard():
+            if self._delivery.prefetch and not parts:
+                return self._delivery.next(shape, lambda: self._drawer.draw(shape, beta, {}))
+            batch = self._drawer.draw(shape, beta, parts and self._placement.bring(parts))
+            return batch and self._delivery.now(batch)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._core.types import PyTree, Transition
+from jaxreplay._ring.types import PyTree, Transition
 
 _EVIDENCE = 3  # calls that show a mistake, with none that rule it out
 _STUDIED = 4096  # steps from which it learns what is usual within an episode
@@ -90,6 +90,6 @@ class Watch:
 
 
 def _mark(leaves: list[Any], env: int) -> int:
-    """Equal for equal observations, also if one came as float64 and the other as float32."""
+    """A checksum of one environment's observation, the same for float64 as for float32."""
     rows = (x[env] if x.dtype == np.uint8 else x[env].astype(np.float32) for x in leaves)
     return zlib.crc32(b"".join(row.tobytes() for row in rows))

@@ -17,7 +17,7 @@ Where = Array | tuple[Array, ...]
 
 
 def _positions(index: Where) -> Array:
-    """`[..., axes]`"""
+    """An index, or a tuple with one for each axis, as one array `[..., axes]`."""
     parts = jnp.broadcast_arrays(*(index if isinstance(index, tuple) else (index,)))
     return jnp.stack(parts, -1) if len(parts) > 1 else parts[0][..., None]
 
@@ -46,8 +46,8 @@ def _scatter(
     window = (() if width is None else (width,)) + array.shape[axes:]
     values = jnp.broadcast_to(jnp.asarray(values, array.dtype), at.shape[:-1] + window)
     at, values = at.reshape(-1, axes), values.reshape(-1, *window)
-    # XLA turns a scatter or gather of one row into slices, which it moves so freely that it then
-    # has to copy the array.
+    # XLA rewrites a scatter or gather of one row as a slice, may then move it past a write, and
+    # copies the array to allow that. A second row, which is never written, prevents the rewrite.
     if len(at) == 1:
         at = jnp.concatenate([at, jnp.full_like(at, NOWHERE)])
         values = jnp.broadcast_to(values, (2, *window))
@@ -135,15 +135,18 @@ def _barred(values: list[Array], reads: list[Array]) -> list[Array]:
 
 
 def _reduced(values: list[Array], reads: list[Array]) -> list[Array]:
-    """On CPU, XLA drops barriers early. A reduction with several results it leaves alone."""
+    """On CPU, XLA removes barriers too early, but it keeps a reduction with several results.
+
+    So each value is paired with itself and merged back, beside a flag that depends on the reads.
+    """
     flag = jnp.bool_(False)
     for leaf in reads:
         flag ^= leaf[(0,) * leaf.ndim] != jnp.zeros((), leaf.dtype)
     twice = [jnp.broadcast_to(x, (2, *values[0].shape)) for x in (flag.astype(jnp.uint32), *values)]
 
     def merge(left: list[Array], right: list[Array]) -> list[Array]:
-        nothing = left[0] & right[0] & (left[0] ^ right[0])  # but XLA cannot tell
-        cast = lax.bitcast_convert_type  # in here, it costs no kernel of its own
+        nothing = left[0] & right[0] & (left[0] ^ right[0])  # always 0, but XLA cannot tell
+        cast = lax.bitcast_convert_type  # inside the reduction, it needs no kernel of its own
         pairs = zip(left, right, strict=True)
         return [cast(cast(a, "uint32") | cast(b, "uint32") | nothing, a.dtype) for a, b in pairs]
 

@@ -21,11 +21,10 @@ def require_recent(feature: str) -> None:
         )
 
 
-def current_trace() -> Any:
-    """Compares equal within one level of tracing, and unequal inside a loop's body."""
-    if hasattr(jax.extend.core, "get_opaque_trace_state"):
-        return jax.extend.core.get_opaque_trace_state()
-    return jax.core.get_opaque_trace_state("flax")  # type: ignore[attr-defined,unused-ignore]
+# Its results are equal within one level of tracing, and unequal inside a loop's body.
+current_trace: Callable[[], Any] = getattr(jax.extend.core, "get_opaque_trace_state", None) or (
+    lambda: jax.core.get_opaque_trace_state("flax")  # type: ignore[attr-defined,unused-ignore]
+)
 
 
 def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:

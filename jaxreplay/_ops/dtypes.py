@@ -27,7 +27,10 @@ _recast.defjvp(lambda dtype, arrays, dots: (_recast(arrays[0], dtype), dots[0].a
 
 
 def to_plain(leaf: Array) -> Array:
-    """In a dtype that NumPy has. On CPU, XLA widens a whole array of any other to write a row."""
+    """The leaf in a dtype that NumPy has.
+
+    To write one row of any other dtype, XLA on CPU converts the whole array.
+    """
     if is_key(leaf.dtype):
         return jax.random.key_data(leaf)
     if leaf.dtype.kind in "biuc" or leaf.dtype in (jnp.float16, jnp.float32, jnp.float64):
@@ -47,12 +50,17 @@ def from_plain(leaf: Array, dtype: Any) -> Array:
     return lax.bitcast_convert_type(leaf.astype(_unsigned(dtype)), dtype)
 
 
-def bits(array: Array, most: int = 32) -> Array:
-    """A plain array's bits as unsigned integers of up to `most` bits, on more axes if need be."""
+def bits(array: Array, most: int = 32, keep_floats: bool = False) -> Array:
+    """A plain array's bits as unsigned integers of up to `most` bits, on more axes if need be.
+
+    Gradients do not pass through integers, so with `keep_floats` real floats stay as they are.
+    """
     if array.dtype == bool:
         return array.astype(jnp.uint8)
     if jnp.iscomplexobj(array):
-        array = jnp.stack([array.real, array.imag], -1)
+        array = join([array.real[..., None], array.imag[..., None]])
+    if keep_floats and jnp.issubdtype(array.dtype, jnp.floating):
+        return array
     return lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, most)}")
 
 
@@ -60,14 +68,17 @@ def from_bits(words: Array, dtype: Any) -> Array:
     if dtype == jnp.bool_:
         return words != 0
     if jnp.issubdtype(dtype, jnp.complexfloating):
-        parts = lax.bitcast_convert_type(words, jnp.finfo(dtype).dtype)
+        parts = from_bits(words, jnp.finfo(dtype).dtype)
         return lax.complex(parts[..., 0], parts[..., 1])
-    return lax.bitcast_convert_type(words, dtype)
+    return words if words.dtype == dtype else lax.bitcast_convert_type(words, dtype)
 
 
 @jax.custom_jvp
 def join(parts: list[Array]) -> Array:
-    """Concatenate along the last axis, as integers: a TPU does it by taking maxima."""
+    """Concatenate floats or words along the last axis, keeping every bit.
+
+    A TPU concatenates by taking maxima, which could alter floats, so this joins them as integers.
+    """
     words = [lax.bitcast_convert_type(x, _unsigned(x.dtype)) for x in parts]
     return lax.bitcast_convert_type(jnp.concatenate(words, -1), parts[0].dtype)
 

@@ -1,6 +1,6 @@
-"""Leaves as one row of lanes, and back.
+"""Packs several leaves into one row, and unpacks them. A lane is one entry of such a row.
 
-Floats stay floats, so that gradients pass. All else is packed into 32-bit words.
+Floats stay floats, so that gradients pass. All else is cut into pieces, which fill 32-bit lanes.
 """
 
 import functools
@@ -15,18 +15,18 @@ from jax import Array, lax
 
 from jaxreplay._ops.dtypes import bits, from_bits, join
 
-_PIECE_BITS = {2: 16, 3: 8, 4: 8}
+_WIDEST = {1: 32, 2: 16, 3: 8, 4: 8}  # the bits of a piece, by how many pieces share a lane
 
 
 def lane_dtype(dtype: Any) -> Any:
-    """Leaves for which this is equal can share a row. Those of words can also join float32."""
+    """Leaves can share a row if this is equal. Those with uint32 lanes can also join float32."""
     return jnp.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.inexact) else np.dtype(np.uint32)
 
 
 def _groups(leaves: Sequence[Any]) -> dict[int, list[int]]:
-    """The numbers of the leaves, by how many of their pieces share a lane.
+    """The leaves' positions in the list, grouped by how many of their pieces share a lane.
 
-    Among floats, other leaves go as bytes, three to a lane: a float32 counts exactly up to 2^24.
+    In a row of floats, other leaves go as bytes, three to a lane, as a float32 holds 24 exact bits.
     """
     floats = [jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in leaves]
     groups: dict[int, list[int]] = {}
@@ -36,22 +36,8 @@ def _groups(leaves: Sequence[Any]) -> dict[int, list[int]]:
     return groups
 
 
-def _pieces(leaf: Array, share: int) -> Array:
-    if jnp.iscomplexobj(leaf):
-        return join([leaf.real[..., None], leaf.imag[..., None]])
-    if jnp.issubdtype(leaf.dtype, jnp.floating):
-        return leaf
-    return bits(leaf, 8 if share == 3 else 32)
-
-
-def _whole(pieces: Array, dtype: Any) -> Array:
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        return lax.complex(pieces[..., 0], pieces[..., 1])
-    return pieces if jnp.issubdtype(dtype, jnp.floating) else from_bits(pieces, dtype)
-
-
 def _is_lane(leaves: Sequence[Any], count: int) -> bool:
-    """A flat array of any dtype suits every platform."""
+    """Whether a row is a single number. Such rows need no packing, whatever their dtype."""
     (leaf, *rest) = leaves
     return not rest and leaf.size == count and leaf.dtype.kind != "c"
 
@@ -61,13 +47,14 @@ def encode(leaves: Sequence[Array], lead: tuple[int, ...]) -> Array:
         return leaves[0].reshape(*lead, 1)
     lanes = []
     for share, numbers in _groups(leaves).items():
-        flat = join([_pieces(leaves[number], share).reshape(*lead, -1) for number in numbers])
+        pieces = [bits(leaves[number], _WIDEST[share], keep_floats=True) for number in numbers]
+        flat = join([x.reshape(*lead, -1) for x in pieces])
         if share > 1:
-            # A word takes one piece from each part of the row, so this works on long vectors.
+            # Each lane takes its pieces from far apart, so that packing is a few whole-vector ORs.
             flat = jnp.pad(flat, [(0, 0)] * len(lead) + [(0, -flat.shape[-1] % share)])
             flat, *rest = (x.astype(jnp.uint32) for x in jnp.split(flat, share, -1))
             for place, part in enumerate(rest, 1):
-                flat |= part << _PIECE_BITS[share] * place
+                flat |= part << _WIDEST[share] * place
         lanes.append(flat.astype(jnp.float32) if share == 3 else flat)
     return join(lanes)
 
@@ -82,14 +69,14 @@ def decode(rows: Array, likes: Sequence[jax.ShapeDtypeStruct]) -> list[Array]:
         flat, rows = rows[..., :lanes], rows[..., lanes:]
         if share > 1:
             shift = lax.broadcasted_iota(jnp.uint32, (*lead, share, lanes), len(lead))
-            flat = flat.astype(jnp.uint32)[..., None, :] >> shift * _PIECE_BITS[share]
-            flat = flat.astype(f"uint{_PIECE_BITS[share]}").reshape(*lead, share * lanes)
+            flat = flat.astype(jnp.uint32)[..., None, :] >> shift * _WIDEST[share]
+            flat = flat.astype(f"uint{_WIDEST[share]}").reshape(*lead, share * lanes)
         for number, shape in zip(numbers, pieces, strict=True):
             part, flat = flat[..., : math.prod(shape)], flat[..., math.prod(shape) :]
-            leaves[number] = _whole(part.reshape(lead + shape), likes[number].dtype)
+            leaves[number] = from_bits(part.reshape(lead + shape), likes[number].dtype)
     return [leaves[number] for number in range(len(likes))]
 
 
 @functools.cache
 def _piece_shape(like: jax.ShapeDtypeStruct, share: int) -> tuple[int, ...]:
-    return jax.eval_shape(lambda leaf: _pieces(leaf, share), like).shape
+    return jax.eval_shape(lambda leaf: bits(leaf, _WIDEST[share], keep_floats=True), like).shape

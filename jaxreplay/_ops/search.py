@@ -40,7 +40,7 @@ def _by_halving(rank: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def _by_comparing(rank: Array, counts: Array) -> tuple[Array, Array]:
-    """Does more work than halving, in two rounds in place of a loop of launches."""
+    """A binary search would be a loop of launches. This compares more, but in only two rounds."""
     width = len(counts) if len(counts) <= _FEW else math.isqrt(len(counts) - 1) + 1
     blocks = jnp.pad(counts, (0, -len(counts) % width)).reshape(-1, width)
     if len(counts) <= _FEW**2:

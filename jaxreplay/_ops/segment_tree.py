@@ -30,9 +30,9 @@ class _Shape(NamedTuple):
 class SegmentTree(NamedTuple):
     """Node n of a level combines row n of the level below.
 
-    Leaves are masses of at least 0. A leaf of 0 is absent, also from the minimum. They have an
-    array of their own, because on CPU XLA hands every read of a large array to several threads,
-    which costs more than a level's work.
+    Leaves are masses of at least 0, and the minimum ignores those that are 0. On CPU, XLA hands
+    every read of a large array to several threads, which costs more than a level's work. So the
+    many leaves are kept apart from the few inner nodes.
     """
 
     inner: Array | None
@@ -95,7 +95,8 @@ class SegmentTree(NamedTuple):
         """
         uniform, kept = after(uniform), self.shape.value.kept
         top = self._top()
-        # The first level runs ahead of the loops, so that under shard_map the carry's type is set.
+        # Under shard_map, a loop's first value must already differ between devices. Running the
+        # first level before the loops sees to that.
         masses = jnp.broadcast_to(top[0], (len(low), WIDTH))
         found = once(*_choose(masses, low, span, uniform[0]))
 
@@ -143,7 +144,7 @@ def _rows(nodes: int) -> int:
 
 
 def _zeros(rows: int) -> Array:
-    """A TPU views a flat array as lines without a copy only if it is whole tiles of 8 lines."""
+    """Padded to whole tiles of 8 lines, or a TPU would copy the array to view it as lines."""
     nodes = rows * WIDTH
     return jnp.zeros(nodes + -nodes % (8 * TILE if nodes > 64 * TILE else TILE), jnp.float32)
 
@@ -187,7 +188,7 @@ def _point(total: Array, low: Array, span: Array, uniform: Array) -> Array:
 
 
 def _by_lanes(masses: Array, low: Array, span: Array, uniform: Array) -> tuple[Array, ...]:
-    """On a TPU, each column taken out of an array is an operation of its own."""
+    """`_choose` for a TPU, where taking each column out of an array would be an operation."""
     ends = lax.cumsum(masses, 1)
     edges = jnp.pad(ends[:, :-1], [(0, 0), (1, 0)])
     enter = (_point(ends[:, -1], low, span, uniform)[:, None] >= edges) & (masses > 0)

@@ -1,4 +1,4 @@
-"""Python values inside a state."""
+"""Python values inside a state, which JAX passes through `jit` without tracing them."""
 
 from typing import Any, Generic, TypeVar
 

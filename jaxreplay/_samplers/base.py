@@ -1,17 +1,18 @@
-"""The sampler interfaces: what every sampler needs, and what priorities and goals add."""
+"""The sampler interface. Only `draw` is required; every other ability is a hook with a default."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.drawable import Change, Drawable
-from jaxreplay._core.part import Columns, Part, Saved
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.types import Array, Scalar
 from jaxreplay._ops.arrays import put, take
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ring.drawable import Change, Drawable
+from jaxreplay._ring.saved import Columns, Persistent, Saved
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.starts import Starts
+from jaxreplay._ring.types import Array, Scalar
 
 
 class Draw(NamedTuple):
@@ -22,7 +23,7 @@ class Draw(NamedTuple):
     probability: Array  # within this shard
     weight: Array | float = 1.0
     total: Array | None = None  # the shard's mass; by default its number of drawable steps
-    goal: Array | None = None  # from a GoalSampler: how many steps ahead the goal lies
+    goal: Array | None = None  # how many steps ahead the goal lies, if the sampler chose it
 
 
 class Update(NamedTuple):
@@ -33,35 +34,59 @@ class Update(NamedTuple):
     goal: Array | None
 
 
-class Sampler(Part, abc.ABC):
-    """One without a state of its own needs only `draw`."""
+class Sampler(Persistent, abc.ABC):
+    """Chooses which steps are drawn. `state` is the sampler's own, from `init`."""
 
-    def __init_subclass__(cls) -> None:
-        if hasattr(cls, "update") and not hasattr(cls, "masses"):
-            raise TypeError(f"{cls.__name__} has an update, so it must subclass PrioritySampler.")
+    chooses_goals: ClassVar[bool] = False  # it draws a later step too, so an index names a pair
+    may_run_dry: ClassVar[bool] = False  # an add can leave it with nothing to draw
+
+    @property
+    def takes_priorities(self) -> bool:
+        return type(self).update is not Sampler.update
 
     @abc.abstractmethod
-    def draw(self, state: Any, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+    def draw(self, state: Any, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
         """Draw one step for each row of `noise`."""
 
-    def init(self, steps: Drawable) -> Any:
+    def init(self, drawable: Drawable) -> Any:
         return None
 
-    def add(self, state: Any, steps: Drawable, change: Change) -> Any:
-        """Follow a change that `steps` has already seen."""
+    def add(self, state: Any, drawable: Drawable, change: Change) -> Any:
+        """Follow a change that `drawable` has already seen."""
         return state
 
-    def counts(self, state: Any, steps: Drawable) -> Array:
-        """`[envs]`: how many steps it can draw."""
-        return steps.counts
+    def update(self, state: Any, drawable: Drawable, update: Update) -> Any:
+        """Take new priorities, which the buffer has checked and counted."""
+        return state
 
-    def saved(self, state: Any, steps: Drawable) -> dict[str, Saved]:
+    def accepts(
+        self, state: Any, drawable: Drawable, slot: Array, goal: Array | None
+    ) -> tuple[Array, Array]:
+        """For each row of an update: whether it came in time, and whether `update` gets it."""
+        return slot >= 0, slot >= 0
+
+    def end_episodes(self, state: Any, drawable: Drawable, ended: Array, largest: Array) -> Any:
+        """Follow a call that `ended` the open episode of some rings, `[envs]`."""
+        return state
+
+    def check(self, hindsight: Any, starts: Starts) -> None:
+        """Raise if it cannot work with these parts."""
+
+    def masses(self, state: Any) -> Array | None:
+        """Numbers in proportion to the chances of what it draws, or `None` if those are equal."""
+        return None
+
+    def counts(self, state: Any, drawable: Drawable) -> Array:
+        """`[envs]`: how many steps it can draw."""
+        return drawable.counts
+
+    def saved(self, state: Any, drawable: Drawable) -> dict[str, Saved]:
         """The tables of a checkpoint.
 
         By default they hold every leaf: one that is `[slots, ...]` for each held step, one that is
         `[envs, ...]` for each environment, and any other once for each shard.
         """
-        ring, leaves = steps.ring, named_leaves(state, "state")
+        ring, leaves = drawable.ring, named_leaves(state, "state")
         by_step = [name for name, x in leaves.items() if x.shape[:1] == (ring.num_slots,)]
         by_env = {name: x.shape[:1] == ring.head.shape for name, x in leaves.items()}
         rest = [name for name in leaves if name not in by_step]
@@ -85,30 +110,3 @@ class Sampler(Part, abc.ABC):
         )
         tables = {"sampler": (per_step, by_step), "sampler by environment": (per_env, rest)}
         return {name: table for name, (table, columns) in tables.items() if columns}
-
-
-class PrioritySampler(Sampler):
-    """A sampler that takes priorities. The buffer checks and counts them first."""
-
-    @abc.abstractmethod
-    def update(self, state: Any, steps: Drawable, update: Update) -> Any: ...
-
-    @abc.abstractmethod
-    def masses(self, state: Any) -> Array:
-        """Numbers in proportion to the chances of what it ranks, for `stats`."""
-
-
-class GoalSampler(PrioritySampler):
-    """A sampler that draws a step together with a later one, whose outcome is the goal."""
-
-    needs_episodes = True
-
-    @abc.abstractmethod
-    def accepts(
-        self, state: Any, steps: Drawable, slot: Array, goal: Array | None
-    ) -> tuple[Array, Array]:
-        """For rows of an update: whether they are in time, and whether they name a ranked pair."""
-
-    @abc.abstractmethod
-    def end_episodes(self, state: Any, steps: Drawable, ended: Array, largest: Array) -> Any:
-        """Follow the rings `[envs]` whose episode was `ended` from outside."""

@@ -1,22 +1,25 @@
+"""Two-level prioritized hindsight."""
+
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.drawable import Change, Drawable
-from jaxreplay._core.part import Columns, Saved
-from jaxreplay._core.ring import Ring
-from jaxreplay._core.settings import check_range, settle_whole, traced
-from jaxreplay._core.types import Array, Scalar
 from jaxreplay._ops.arrays import NOWHERE, after, nonzero, put, put_largest, take
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.segment_tree import SegmentTree
 from jaxreplay._ops.table import Table
-from jaxreplay._samplers.base import Draw, GoalSampler, Update
+from jaxreplay._ring.drawable import Change, Drawable
+from jaxreplay._ring.ring import Ring
+from jaxreplay._ring.saved import Columns, Saved
+from jaxreplay._ring.settings import check_range, settle_whole, traced
+from jaxreplay._ring.starts import Starts
+from jaxreplay._ring.types import Array, Scalar
+from jaxreplay._samplers.base import Draw, Sampler, Update
 from jaxreplay._samplers.weights import MAX_MASS, over_largest, power
 
-_UNSET = -1.0  # never updated, so it follows from the piece's initial error
+_UNSET = -1.0  # marks a value that no update has set; the piece's initial error stands for it
 
 
 class _State(NamedTuple):
@@ -37,7 +40,7 @@ _COLUMNS = ("initial_error", "step_error", "step_mass", "position", "closes")
 
 @traced("alpha", "goal_alpha", "beta", "goal_beta", "epsilon")
 @dataclasses.dataclass(frozen=True)
-class GoalRanking(GoalSampler):
+class GoalRanking(Sampler):
     """Two-level prioritized hindsight (Hindsight Goal Ranking, Luu and Yoo 2021).
 
     An episode of T steps has `K = T(T+1)/2` pairs of a step and a goal that this or a later
@@ -61,6 +64,15 @@ class GoalRanking(GoalSampler):
         beta: From 0 to 1. `sample(..., beta=)` overrides it.
         goal_beta: From 0 to 1; `None` follows `beta`, also when `sample` overrides that.
         epsilon: Keeps a pair with priority 0 drawable.
+
+    Examples:
+        >>> obs = {"achieved_goal": 0.0, "desired_goal": 9.0}
+        >>> step = jxr.Transition(obs, 0, -1.0, obs, False, True)  # it missed its goal
+        >>> hindsight = jxr.Hindsight(jxr.sparse_reward(0.1), probability=1.0)
+        >>> buffer = jxr.Buffer(4, sampler=jxr.GoalRanking(2), hindsight=hindsight)
+        >>> state = buffer.add(buffer.init(step), step)
+        >>> print(buffer.sample(state, jax.random.key(0), 1).probability)  # there is one pair
+        [1.]
     """
 
     max_episode_length: int
@@ -70,6 +82,7 @@ class GoalRanking(GoalSampler):
     goal_beta: Scalar | None = None
     epsilon: Scalar = 1e-6
 
+    needs_episodes = chooses_goals = may_run_dry = True
     layout_settings = ("max_episode_length",)
     saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
 
@@ -81,8 +94,22 @@ class GoalRanking(GoalSampler):
         if self.goal_beta is not None:
             check_range("goal_beta", self.goal_beta, 1)
 
-    def init(self, steps: Drawable) -> _State:
-        slots = steps.ring.num_slots
+    def check(self, hindsight: Any, starts: Starts) -> None:
+        if hindsight is None or hindsight.strategy != "future":
+            raise ValueError(
+                "GoalRanking draws a step together with a later goal, so it needs "
+                f'hindsight=Hindsight(..., strategy="future"); got hindsight={hindsight}.'
+            )
+        if hindsight.discount is not None:
+            raise ValueError("GoalRanking picks goals by their priority. Leave out discount=.")
+        if starts != Starts():
+            raise ValueError(
+                "GoalRanking ranks all steps of an episode together, so it takes no starts=. "
+                "Use Uniform or Prioritized."
+            )
+
+    def init(self, drawable: Drawable) -> _State:
+        slots = drawable.ring.num_slots
         zeros = jnp.zeros(slots, jnp.float32)
         return _State(
             tree=SegmentTree.empty("sum", slots),
@@ -92,10 +119,10 @@ class GoalRanking(GoalSampler):
             step_mass=zeros,
             position=zeros.astype(jnp.int32),
             closes=zeros.astype(bool),
-            next_position=jnp.zeros_like(steps.ring.head),
+            next_position=jnp.zeros_like(drawable.ring.head),
         )
 
-    def add(self, state: _State, steps: Drawable, change: Change) -> _State:
+    def add(self, state: _State, drawable: Drawable, change: Change) -> _State:
         if change.priority is not None:
             raise ValueError(
                 "GoalRanking ranks pairs of a step and a goal, so a step has no priority of its "
@@ -114,19 +141,21 @@ class GoalRanking(GoalSampler):
             next_position=next_position,
         )
         gone = [write.slot] if change.evicted is None else [write.slot, change.evicted]
-        return self._rank(state, steps.ring, change.entered, gone, change.largest)
+        return self._rank(state, drawable.ring, change.entered, gone, change.largest)
 
-    def end_episodes(self, state: _State, steps: Drawable, ended: Array, largest: Array) -> _State:
+    def end_episodes(
+        self, state: _State, drawable: Drawable, ended: Array, largest: Array
+    ) -> _State:
         ended &= state.next_position > 0
-        last = jnp.where(ended, steps.ring.newest, NOWHERE)
+        last = jnp.where(ended, drawable.ring.newest, NOWHERE)
         state = state._replace(
             closes=put(state.closes, last, True),
             next_position=jnp.where(ended, 0, state.next_position),
         )
-        return self._rank(state, steps.ring, steps.among(last), [], largest)
+        return self._rank(state, drawable.ring, drawable.among(last), [], largest)
 
-    def draw(self, state: _State, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
-        ring, total, low = steps.ring, state.tree.root, jnp.zeros(noise.row.shape, jnp.float32)
+    def draw(self, state: _State, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+        ring, total, low = drawable.ring, state.tree.root, jnp.zeros(noise.row.shape, jnp.float32)
         first, mass = state.tree.find(low, jnp.float32(jnp.inf), noise.uniform(state.tree.depth))
         length, initial = self._length(ring, first), take(state.initial_error, first)
 
@@ -143,24 +172,24 @@ class GoalRanking(GoalSampler):
         goal_beta = beta if self.goal_beta is None else jnp.float32(self.goal_beta)
         log_weight = -beta * jnp.log(nonzero(mass))
         log_weight -= goal_beta * jnp.log(nonzero(_num_pairs(length) * chance))
-        weight = over_largest(log_weight, mass > 0, steps.peers)
+        weight = over_largest(log_weight, mass > 0, drawable.peers)
         return Draw(slot, mass > 0, mass / nonzero(total) * chance, weight, total, goal)
 
     def accepts(
-        self, state: _State, steps: Drawable, slot: Array, goal: Array | None
+        self, state: _State, drawable: Drawable, slot: Array, goal: Array | None
     ) -> tuple[Array, Array]:
-        ring, position = steps.ring, take(state.position, slot)
+        ring, position = drawable.ring, take(state.position, slot)
         held = (slot >= 0) & (ring.older(slot) >= position)
         if goal is None:
             return held, jnp.zeros_like(held)
         # A row of a uniform draw may lie in a piece that is still open, or aim beyond its piece.
         slot = jnp.maximum(slot, 0)
         ahead = jnp.minimum(ring.extent(slot)[1], self.max_episode_length - 1 - position)
-        last = steps.among(ring.shift(slot, ahead))
+        last = drawable.among(ring.shift(slot, ahead))
         return held, held & (goal >= 0) & (goal <= ahead) & (last >= 0) & take(state.closes, last)
 
-    def update(self, state: _State, steps: Drawable, update: Update) -> _State:
-        ring, (slot, priority, goal) = steps.ring, update
+    def update(self, state: _State, drawable: Drawable, update: Update) -> _State:
+        ring, (slot, priority, goal) = drawable.ring, update
         if goal is None:
             return state
         position = take(state.position, slot)
@@ -181,20 +210,23 @@ class GoalRanking(GoalSampler):
             step_mass=put(state.step_mass, slot, by_mass.sum(1)),
         )
 
-    def counts(self, state: _State, steps: Drawable) -> Array:
-        """All released steps but those of a beheaded piece and those of an unfinished one."""
-        ring = steps.ring
-        oldest, newest = ring.slot(ring.envs, ring.size - 1), steps.newest(ring.envs, jnp.int32(0))
+    def counts(self, state: _State, drawable: Drawable) -> Array:
+        """Leaves out the oldest piece if its first step is gone, and the newest if it is open."""
+        ring = drawable.ring
+        oldest, newest = (
+            ring.slot(ring.envs, ring.size - 1),
+            drawable.newest(ring.envs, jnp.int32(0)),
+        )
         lost = take(state.position, oldest)
         rest = jnp.minimum(ring.extent(oldest)[1] + 1, self.max_episode_length - lost)
-        beheaded = jnp.where(lost > 0, rest, 0)
-        return jnp.maximum(steps.counts - beheaded - _unfinished(state, newest), 0)
+        cut_off = jnp.where(lost > 0, rest, 0)
+        return jnp.maximum(drawable.counts - cut_off - _unfinished(state, newest), 0)
 
     def masses(self, state: _State) -> Array:
         return state.tree.leaves
 
-    def saved(self, state: _State, steps: Drawable) -> dict[str, Saved]:
-        ring = steps.ring
+    def saved(self, state: _State, drawable: Drawable) -> dict[str, Saved]:
+        ring = drawable.ring
 
         def read(slot: Array) -> Columns:
             columns = {name: take(getattr(state, name), slot) for name in _COLUMNS}
@@ -210,7 +242,8 @@ class GoalRanking(GoalSampler):
             coming = jnp.where(ring.size > 0, _unfinished(new, ring.newest), new.next_position)
             return new._replace(next_position=coming)
 
-        # Only a ring that was popped empty has no newest step to tell the next one's position.
+        # The next step's position follows from the newest step. A ring that was popped empty
+        # has none, so it needs this table.
         emptied = Saved(
             ((ring.size == 0) & (state.next_position > 0)).astype(jnp.int32),
             lambda _: {"position": state.next_position[:, None]},

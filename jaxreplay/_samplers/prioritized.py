@@ -1,23 +1,25 @@
+"""Prioritized experience replay."""
+
 import dataclasses
 from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._core.drawable import Change, Drawable
-from jaxreplay._core.part import Saved
-from jaxreplay._core.settings import check_choice, check_range, traced
-from jaxreplay._core.types import Array, Scalar
 from jaxreplay._ops.arrays import after, nonzero
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ring.drawable import Change, Drawable
+from jaxreplay._ring.saved import Saved
+from jaxreplay._ring.settings import check_choice, check_range, traced
+from jaxreplay._ring.types import Array, Scalar
 from jaxreplay._samplers import weights
-from jaxreplay._samplers.base import Draw, PrioritySampler, Update
+from jaxreplay._samplers.base import Draw, Sampler, Update
 from jaxreplay._samplers.masses import Masses
 
 
 @traced("alpha", "beta", "epsilon")
 @dataclasses.dataclass(frozen=True)
-class Prioritized(PrioritySampler):
+class Prioritized(Sampler):
     """Prioritized experience replay (Schaul et al. 2016).
 
     A step is drawn with `P ∝ (|priority| + epsilon)**alpha`, and its weight is `(N * P)**-beta`
@@ -34,6 +36,12 @@ class Prioritized(PrioritySampler):
             Rows come in scrambled order, so any part of a batch is unbiased.
         initial: A new step's priority: the largest accepted so far and at least 1
             (`"max_seen"`), or the largest now held (`"max_stored"`).
+
+    Examples:
+        >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Prioritized(alpha=1.0)), 0)
+        >>> replay.extend(np.arange(2), priority=[1.0, 3.0])
+        >>> print(np.unique(replay.sample(64).probability).round(2))
+        [0.25 0.75]
     """
 
     alpha: Scalar = 0.6
@@ -54,48 +62,49 @@ class Prioritized(PrioritySampler):
         check_choice("stratified", self.stratified, True, False)
         check_choice("initial", self.initial, "max_seen", "max_stored")
 
-    def init(self, steps: Drawable) -> Masses:
-        return Masses.empty(steps, self.normalize == "buffer", self.initial == "max_stored")
+    def init(self, drawable: Drawable) -> Masses:
+        return Masses.empty(drawable, self.normalize == "buffer", self.initial == "max_stored")
 
-    def add(self, state: Masses, steps: Drawable, change: Change) -> Masses:
+    def add(self, state: Masses, drawable: Drawable, change: Change) -> Masses:
         if change.priority is not None:
             mass = self._mass(change.priority)
         elif state.maxes is not None:
-            mass = steps.peers.max(state.maxes.root)
+            mass = drawable.peers.max(state.maxes.root)
             mass = jnp.where(mass > 0, mass, self._mass(jnp.float32(1)))
         else:
             mass = self._mass(change.largest)
         return state.add(change.write.slot, mass, change.entered, change.evicted)
 
-    def draw(self, state: Masses, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+    def draw(self, state: Masses, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
         total, rows = state.sums.root, len(noise.row)
         low, span = jnp.zeros(rows, jnp.float32), jnp.float32(jnp.inf)
         if self.stratified:
-            # The rotation makes each row unbiased; the scramble spreads out any part of a batch.
+            # Each row draws from its own slice of the mass. A random rotation gives every row the
+            # same chance of every slice, and a fixed scramble keeps neighbouring rows far apart.
             scramble = np.random.RandomState(0).permutation(rows).astype(np.int32)
             rotation = after(noise.of_rows(noise.row[0]).below(rows))
             span = total / rows
             low = ((scramble + rotation) % rows).astype(jnp.float32) * span
         slot, mass = state.sums.find(low, span, noise.uniform(state.sums.depth))
         if self.normalize == "none":
-            reference = weights.mean_mass(total, steps.counts.sum(), steps.peers)
+            reference = weights.mean_mass(total, drawable.counts.sum(), drawable.peers)
         else:
             least = jnp.min(mass) if state.mins is None else state.mins.root
-            reference = weights.least_mass(total, least, steps.peers)
+            reference = weights.least_mass(total, least, drawable.peers)
         weight = weights.relative_to(reference, mass, self.beta if beta is None else beta)
         return Draw(slot, mass > 0, mass / nonzero(total), weight, total)
 
-    def update(self, state: Masses, steps: Drawable, update: Update) -> Masses:
-        return state.update(steps, update.slot, self._mass(update.priority))
+    def update(self, state: Masses, drawable: Drawable, update: Update) -> Masses:
+        return state.update(drawable, update.slot, self._mass(update.priority))
 
     def masses(self, state: Masses) -> Array:
         return state.sums.leaves
 
-    def saved(self, state: Masses, steps: Drawable) -> dict[str, Saved]:
+    def saved(self, state: Masses, drawable: Drawable) -> dict[str, Saved]:
         table = Saved.per_step(
-            steps.ring,
-            lambda slot: {"mass": state.get(steps, slot)},
-            lambda slot, columns: state.add(slot, columns["mass"], steps.among(slot), None),
+            drawable.ring,
+            lambda slot: {"mass": state.get(drawable, slot)},
+            lambda slot, columns: state.add(slot, columns["mass"], drawable.among(slot), None),
         )
         return {"priorities": table}
 

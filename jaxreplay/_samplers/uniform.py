@@ -1,13 +1,15 @@
+"""Uniform sampling, with or without replacement."""
+
 import dataclasses
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.drawable import Drawable
-from jaxreplay._core.settings import check_choice, check_range, traced
-from jaxreplay._core.types import Array, Scalar
 from jaxreplay._ops.arrays import NOWHERE, delayed, nonzero, put, put_largest, take
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ring.drawable import Drawable
+from jaxreplay._ring.settings import check_choice, check_range, traced
+from jaxreplay._ring.types import Array, Scalar
 from jaxreplay._samplers.base import Draw, Sampler
 
 
@@ -21,6 +23,12 @@ class Uniform(Sampler):
     Attributes:
         replace: If false, a batch holds distinct steps, and surplus rows are masked.
         newest: Draw only from each ring's newest `ceil(newest / num_envs)` drawable steps.
+
+    Examples:
+        >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Uniform(replace=False)), 0)
+        >>> replay.extend(np.arange(3))
+        >>> print(np.sort(replay.sample(3).data))
+        [0 1 2]
     """
 
     replace: bool = True
@@ -31,16 +39,16 @@ class Uniform(Sampler):
         if self.newest is not None:
             check_range("newest", self.newest, low=1)
 
-    def counts(self, state: None, steps: Drawable) -> Array:
+    def counts(self, state: None, drawable: Drawable) -> Array:
         if self.newest is None:
-            return steps.counts
+            return drawable.counts
         newest = jnp.maximum(jnp.ceil(self.newest).astype(jnp.int32), 1)
         return jnp.minimum(
-            steps.counts, (newest - 1) // (len(steps.counts) * steps.peers.count) + 1
+            drawable.counts, (newest - 1) // (len(drawable.counts) * drawable.peers.count) + 1
         )
 
-    def draw(self, state: None, steps: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
-        counts, peers = self.counts(state, steps), steps.peers
+    def draw(self, state: None, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
+        counts, peers = self.counts(state, drawable), drawable.peers
         total = jnp.sum(counts, dtype=jnp.int32)
         mass, rows, weight = total.astype(jnp.float32), len(noise.row), jnp.float32(1)
         if self.replace:
@@ -50,7 +58,9 @@ class Uniform(Sampler):
             if peers.count > 1:  # a shard that runs out of steps fills fewer rows
                 filled = jnp.minimum(peers.sum(mass) / peers.count, rows)
                 weight = filled / nonzero(jnp.minimum(mass, rows))
-        return Draw(steps.nth(rank, counts), mask, jnp.full(rows, 1 / nonzero(mass)), weight, mass)
+        return Draw(
+            drawable.nth(rank, counts), mask, jnp.full(rows, 1 / nonzero(mass)), weight, mass
+        )
 
 
 def _distinct(total: Array, noise: Noise) -> Array:

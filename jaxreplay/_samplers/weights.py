@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._core.peers import Peers
-from jaxreplay._core.types import Array, Scalar
 from jaxreplay._ops.arrays import nonzero
+from jaxreplay._ring.peers import Peers
+from jaxreplay._ring.types import Array, Scalar
 
 MAX_MASS = 2.0**90  # leaves float32 room to sum 2^37 of them
 _LARGEST = float(np.finfo(np.float32).max)
@@ -23,17 +23,17 @@ def power(value: Array, exponent: Scalar) -> Array:
 
 
 def mean_mass(total: Array, count: Array, peers: Peers) -> Array:
-    """The reference that leaves weights unnormalized."""
+    """The `reference` for `relative_to` that leaves weights unnormalized."""
     return peers.sum(total) / nonzero(peers.sum(count.astype(jnp.float32)))
 
 
 def least_mass(total: Array, least: Array, peers: Peers) -> Array:
-    """The reference that makes the largest weight 1. An empty shard has no say."""
+    """The `reference` for `relative_to` that makes the largest weight 1. It skips empty shards."""
     return peers.min(jnp.where(total > 0, least, _LARGEST))
 
 
 def relative_to(reference: Array, mass: Array, beta: Scalar) -> Array:
-    """`(N * P)**-beta`, over that of a step with the `reference` mass."""
+    """The weight `(N * P)**-beta`, divided by that of a step with the `reference` mass."""
     return power(reference / nonzero(mass), beta)
 
 

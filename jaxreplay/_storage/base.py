@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from jaxreplay._core.part import Columns, Part, Saved
-from jaxreplay._core.ring import Ring, Write
-from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.saved import Columns, Persistent, Saved
+from jaxreplay._ring.types import Array, PyTree
 
 
-class Storage(Part, abc.ABC):
+class Storage(Persistent, abc.ABC):
     @abc.abstractmethod
     def init(self, step: PyTree, ring: Ring) -> Any: ...
 

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.part import Columns, Saved
-from jaxreplay._core.ring import Ring, Write
-from jaxreplay._core.settings import check_range, traced, whole
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.types import Array, PyTree, Transition
 from jaxreplay._ops.arrays import NOWHERE, count
 from jaxreplay._ops.static import Static, static
+from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.saved import Columns, Saved
+from jaxreplay._ring.settings import check_range, traced, whole
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.types import Array, PyTree, Transition
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._storage.frames import Frames
@@ -21,7 +21,7 @@ _REST = Dense()
 
 class _State(NamedTuple):
     frames: tuple[Frames, ...]  # for each leaf of an observation
-    rest: Any  # dense; in place of the observations, `obs` says where their stacks start
+    rest: Any  # the other leaves, dense. Its `obs` holds the clocks at which the stacks begin.
     stackings: Static[tuple[Stacking, ...]]
 
 
@@ -47,6 +47,14 @@ class Compact(Storage):
             as three RGB frames are in `(9, 84, 84)`. May be a pytree too.
         episode_length: The mean length of episodes to leave room for. By default 100, or
             `25 * frame_stack` if that is less.
+
+    Examples:
+        >>> frames = np.arange(5, dtype=np.uint8)
+        >>> step = jxr.Transition(frames[:4], 0, 0.0, frames[1:], False, False)
+        >>> replay = jxr.Stateful(jxr.Buffer(100, storage=jxr.Compact(frame_stack=4)), step)
+        >>> replay.add(step)  # it keeps five frames, not eight
+        >>> print(replay.sample(1).data.next_obs)
+        [[1 2 3 4]]
     """
 
     frame_stack: PyTree = 1
@@ -174,7 +182,9 @@ class Compact(Storage):
             return named_leaves(step._replace(obs=_like(step.obs, backs)))
 
         def write(slot: Array, columns: Columns) -> _State:
-            starts = {n: (-columns[n]).astype(jnp.uint32) for n in names}  # the clocks are at 0
+            starts = {
+                n: (-columns[n]).astype(jnp.uint32) for n in names
+            }  # frame clocks restart at 0
             return state._replace(rest=_REST.rewrite(state.rest, slot, columns | starts))
 
         def pool(number: int, needed: Array) -> Saved:

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._core.part import Columns, Saved
-from jaxreplay._core.ring import Ring, Write
-from jaxreplay._core.settings import traced
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.types import Array, PyTree
 from jaxreplay._ops.lanes import lane_dtype
 from jaxreplay._ops.static import Static, static
 from jaxreplay._ops.table import Table
+from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.saved import Columns, Saved
+from jaxreplay._ring.settings import traced
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.types import Array, PyTree
 from jaxreplay._storage.base import Storage
 
 _SMALL = 256  # bytes; a larger leaf gains little from sharing a row
@@ -35,8 +35,9 @@ class _State(NamedTuple):
 class Dense(Storage):
     """Every step in full.
 
-    Small leaves share a row, which saves cache misses and launches. Views and hindsight read
-    single floats of many steps, so unless steps are read `whole` those get a table each.
+    Small leaves share a row, which saves cache misses and launches. But a view or hindsight may
+    read one leaf, such as the reward, of many steps. So float leaves share a row only if steps
+    are always read `whole`.
     """
 
     whole: bool = False
@@ -55,7 +56,8 @@ class Dense(Storage):
             sum(leaves[name].size * leaves[name].dtype.itemsize for name in groups.get(group, ()))
             for group in (floats, words)
         )
-        # Among floats, flags and integers take a third more. It saves a table, if that is little.
+        # Flags and integers take a third more room in a row of floats. They join it anyway if that
+        # makes the row only a little longer, since it saves a table.
         more_lanes = math.ceil(word_bytes / 3) - math.ceil(word_bytes / 4)
         if float_bytes and 4 * more_lanes <= float_bytes / 16:
             groups[floats] += groups.pop(words, [])

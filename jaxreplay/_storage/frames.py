@@ -10,13 +10,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._core.part import Columns, Saved
-from jaxreplay._core.ring import Ring, Write
-from jaxreplay._core.types import Array
 from jaxreplay._ops.arrays import NOWHERE, after, delayed, expand, take
 from jaxreplay._ops.dtypes import bits
 from jaxreplay._ops.static import Static, static
 from jaxreplay._ops.table import Table
+from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.saved import Columns, Saved
+from jaxreplay._ring.types import Array
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -33,7 +33,7 @@ class Frames(NamedTuple):
 
     @classmethod
     def empty(cls, frames: Array, ring: Ring, episode_length: float) -> "Frames":
-        """An episode takes a stack of frames more than it has steps."""
+        """An episode needs one frame for each step, and a whole stack for its first observation."""
         envs, stack = len(ring.head), len(frames)
         length = ring.length + math.ceil(ring.length * stack / episode_length) + 2 * stack
         if envs * length >= 2**31:
@@ -120,6 +120,7 @@ class Frames(NamedTuple):
         if first:
             costs.append(jnp.where(_same(previous, first[0]), jnp.int32(0), self.stack))
             previous = first[0]
-        # The last stack always costs a frame, which bounds how many steps a write can evict.
+        # A step costs at least one frame, even if nothing changed. So each new frame can evict at
+        # most one step, which bounds the work of a write.
         slid = _same(previous[:, :, 1:], last[:, :, :-1])
         return [*costs, jnp.where(slid, jnp.int32(1), self.stack)]

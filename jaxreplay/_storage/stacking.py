@@ -5,12 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.spec import named_leaves
-from jaxreplay._core.types import Array, PyTree
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.types import Array, PyTree
 
 
 class _Unsaid(int):
-    """Axis 0, by default and not by choice."""
+    """Axis 0 as a default. Unlike a 0 that was chosen, it may be refused as a likely mistake."""
 
 
 UNSAID = _Unsaid(0)

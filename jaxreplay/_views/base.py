@@ -1,22 +1,10 @@
 """The view interface. A view is written for one row; the buffer maps it over the batch."""
 
 import abc
-from collections.abc import Callable
-from typing import NamedTuple
 
-from jaxreplay._core.types import Array, PyTree
 from jaxreplay._ops.noise import Noise
-
-
-class Window(NamedTuple):
-    """The steps around a drawn one, by their offset from it."""
-
-    # Read whole steps freely: XLA drops the leaves that go unused.
-    read: Callable[[Array | int], PyTree]
-    # How many steps of the episode lie before and after the one at an offset.
-    extent: Callable[[Array | int], tuple[Array, Array]]
-    # How many steps the ring holds before and after the drawn one, in whatever episode.
-    held: tuple[Array, Array]
+from jaxreplay._ring.types import Array, PyTree
+from jaxreplay._ring.window import Window
 
 
 class View(abc.ABC):

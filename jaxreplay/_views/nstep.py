@@ -3,11 +3,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._core.settings import check_choice, check_range, settle_whole, traced
-from jaxreplay._core.types import Array, NStepTransition, Scalar
 from jaxreplay._ops.arrays import expand
 from jaxreplay._ops.noise import Noise
-from jaxreplay._views.base import View, Window
+from jaxreplay._ring.settings import check_choice, check_range, settle_whole, traced
+from jaxreplay._ring.types import Array, NStepTransition, Scalar
+from jaxreplay._ring.window import Window
+from jaxreplay._views.base import View
 
 
 @traced("gamma", "horizon")
@@ -26,6 +27,15 @@ class NStep(View):
         random: Draw each row's n uniformly from 1..n.
         horizon: Takes the place of n where it is smaller. Unlike n it may be traced, so it can
             follow a schedule. A fraction is rounded down.
+
+    Examples:
+        >>> step = jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+        >>> replay = jxr.Stateful(jxr.Buffer(4, view=jxr.NStep(3, gamma=0.5)), step)
+        >>> for _ in range(3):
+        ...     replay.add(step)
+        >>> data = replay.read(replay.locate(0)).data
+        >>> print(data.reward, data.discount)
+        1.75 0.125
     """
 
     n: int

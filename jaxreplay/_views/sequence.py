@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxreplay._core.settings import check_choice, check_part, check_range, settle_whole, traced
-from jaxreplay._core.types import Array, PyTree, Scalar
 from jaxreplay._ops.noise import Noise
-from jaxreplay._views.base import View, Window
+from jaxreplay._ring.settings import check_choice, check_part, check_range, settle_whole, traced
+from jaxreplay._ring.types import Array, PyTree, Scalar
+from jaxreplay._ring.window import Window
+from jaxreplay._views.base import View
 from jaxreplay._views.nstep import NStep
 
 
@@ -25,6 +26,15 @@ class Sequence(View):
         each: An `NStep` to apply at every position. It reads on past the sequence's end.
         cross_episodes: Run through episode ends, so that only what the ring does not hold is
             masked. Steps may then be any pytree, unless `each` is set.
+
+    Examples:
+        >>> step = jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+        >>> replay = jxr.Stateful(jxr.Buffer(4, view=jxr.Sequence(3)), step)
+        >>> replay.add(step)
+        >>> replay.add(step._replace(action=1, terminated=True))
+        >>> batch = replay.read(replay.locate(0))
+        >>> print(batch.data.action, batch.mask)
+        [0 1 1] [ True  True False]
     """
 
     length: int
@@ -82,6 +92,10 @@ def sequence_priority(errors: ArrayLike, mask: ArrayLike, eta: Scalar = 0.9) -> 
 
     Returns:
         `[batch]`, for `update_priorities`.
+
+    Examples:
+        >>> print(jxr.sequence_priority([[1.0, -3.0, 9.0]], mask=[[1, 1, 0]], eta=0.5))
+        [2.5]
     """
     check_range("eta", eta, 1)
     errors, mask = jnp.array(errors), jnp.array(mask).astype(bool)

@@ -1,0 +1,104 @@
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxreplay._ops.copies import Copy, copies, xla_name
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree
+
+_LARGE = 2**16  # bytes; a smaller copy costs no more than a few launches
+_PARTS = {
+    "ring": "the episodes",
+    "places": "the starts",
+    "queue": "the starts",
+    "storage": "the stored steps",
+    "sampler": "the priorities",
+}
+
+
+def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
+    """Say which large parts of a state a compiled program copies, and the likely cause.
+
+    It knows a part by its dtype and size, so it may take another array just like it for that part.
+
+    Args:
+        compiled: What `jax.jit(function).lower(...).compile()` returns.
+        state: The state as the program holds it, or its shapes; under `vmap`, the whole stack.
+            It may be any pytree that holds states.
+
+    Returns:
+        A sentence for each copied array of 64 KiB or more. It is empty if all is in place.
+
+    Examples:
+        >>> buffer = jxr.Buffer(100_000)
+        >>> state = buffer.init(0.0)
+        >>> jxr.find_copies(jax.jit(buffer.add).lower(state, 1.0).compile(), state)
+        ['An array of the stored steps (0.4 MB) is copied at every call, because ...']
+        >>> donating = jax.jit(buffer.add, donate_argnums=0)
+        >>> jxr.find_copies(donating.lower(state, 1.0).compile(), state)
+        []
+    """
+    if not isinstance(compiled, jax.stages.Compiled):
+        raise TypeError(
+            "find_copies needs a compiled program, as from jax.jit(function, donate_argnums=0)"
+            f".lower(*arguments).compile(); got a {type(compiled).__name__}."
+        )
+    states = [x for x in jax.tree.leaves(state, _is_state) if _is_state(x)]
+    if not states:
+        raise TypeError(f"state must be a buffer's state, got a {type(state).__name__}.")
+    arrays: dict[tuple[str, int], dict[str, int]] = {}
+    for part, leaf, size in (array for x in states for array in _large_arrays(x)):
+        arrays.setdefault((xla_name(leaf.dtype), size), {})[part] = size * leaf.dtype.itemsize
+    # A copy in a loop is the one that costs, so it comes last and wins.
+    found = {x[:2]: x for x in sorted(copies(compiled.as_text() or ""), key=lambda x: x[2:])}
+    memory: Any = compiled.memory_analysis()
+    return [
+        f"An array of {' or of '.join(parts)} ({max(parts.values()) / 1e6:,.1f} MB) is copied "
+        + _cause(found[kind], list(parts), memory.alias_size_in_bytes >= max(parts.values()))
+        for kind, parts in arrays.items()
+        if kind in found
+    ]
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, State)
+
+
+def _large_arrays(state: State) -> Iterator[tuple[str, Any, int]]:
+    """Those that grow with the capacity, each with its size on one device."""
+    for field, part in _PARTS.items():
+        for leaf in jax.tree.leaves(getattr(state, field)):
+            sharding = getattr(leaf, "sharding", None)
+            devices = getattr(sharding, "num_devices", 1) if sharding else 1
+            for shards in {state.layout.value.devices or 1, devices}:
+                size = leaf.size // shards
+                if size * leaf.dtype.itemsize >= _LARGE and leaf.size > state.ring.head.size:
+                    yield part, leaf, size
+
+
+def _cause(copy: Copy, parts: list[str], is_donated: bool) -> str:
+    if copy.selects:
+        return (
+            "to choose between two states, as lax.cond does under vmap. Skip steps with where= "
+            "in its place."
+        )
+    if copy.skips:
+        return (
+            "around a lax.cond, as XLA does on a GPU when one branch writes to it. Write outside "
+            "the cond and skip rows with where=, or pass jax.jit the compiler_options "
+            '{"xla_gpu_copy_insertion_use_region_analysis": True}.'
+        )
+    if copy.is_argument and not (copy.in_loop or is_donated):
+        return "at every call, because the state is not donated. Pass donate_argnums to jax.jit."
+    when = "at every turn of a loop" if copy.in_loop else "at every call"
+    if "the priorities" in parts:
+        return (
+            f"{when}, probably because priorities are written while a draw may still read them, "
+            "as when two samples come before their updates. Update after each draw, draw both "
+            "batches in one call, or make the first update's priorities depend on the second batch."
+        )
+    return (
+        f"{when}, probably because steps are written while a read may still need the old ones. "
+        "Add before you sample, or let what you write depend on the batch, and keep no older state."
+    )

@@ -1,0 +1,323 @@
+"""The public methods of `Buffer` and `Sharded`. Each gives one operation its signature and docs."""
+
+from types import EllipsisType
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxreplay._buffer import reading, stats, writing
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.operation import as_arrays
+from jaxreplay._ring import checks
+from jaxreplay._ring.checks import Numbers
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.settings import check_part, whole
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
+from jaxreplay._samplers.uniform import Uniform
+from jaxreplay._views.base import View
+
+BatchSize = float | tuple[int, ...]
+ViewChoice = View | EllipsisType | None
+
+
+class Methods:
+    def init(self, example: PyTree) -> State:
+        """Returns an empty state for steps like `example`: one step, with no leading axes.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.init({"obs": np.zeros(3), "action": 0})
+            >>> print(buffer.size(state))
+            0
+        """
+        return _init(self, checks.numeric(example, "example"))
+
+    def add(
+        self,
+        state: State,
+        step: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+    ) -> State:
+        """Add one step per environment. NumPy arrays may be reused as soon as it returns.
+
+        Args:
+            state: Stays valid. To write in place, call this inside a `jit` that donates it.
+            step: Leaves `[num_envs, ...]`.
+            where: `[num_envs]`; steps where it is false are skipped.
+            priority: `[num_envs]`, for actors that compute their own. A non-finite one is
+                counted and replaced by the largest accepted so far.
+
+        Returns:
+            The new state. In a full ring, the new step has replaced the oldest.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, num_envs=2)
+            >>> state = buffer.add(buffer.init(0), np.array([7, 8]), where=[True, False])
+            >>> print(buffer.size(state))
+            1
+        """
+        return writing.add(self, state, step, where, priority)
+
+    def extend(
+        self,
+        state: State,
+        steps: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+    ) -> State:
+        """Returns what repeated `add` would, but faster. Every argument starts with a time axis.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.extend(buffer.init(0), np.arange(6))
+            >>> print(buffer.contents(state)[0])
+            [2 3 4 5]
+        """
+        return writing.extend(self, state, steps, where, priority)
+
+    def sample(
+        self,
+        state: State,
+        key: Array,
+        batch_size: BatchSize,
+        beta: Scalar | None = None,
+        *,
+        view: ViewChoice = ...,
+        sampler: Uniform | None = None,
+    ) -> Batch:
+        """Draw a batch of steps.
+
+        Args:
+            state: The state to read.
+            key: A JAX random key.
+            batch_size: A Python int, or a shape such as `(updates, batch)`. Each minibatch along
+                the last axis is stratified and normalized on its own.
+            beta: Overrides the sampler's `beta`, so that it can follow a schedule.
+            view: Another view for this call; `None` is the step as stored.
+            sampler: A `Uniform` to use for this call. The batch's index can still be updated.
+
+        Returns:
+            A `Batch`. From an empty buffer it has finite data, a false mask and zero weights.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> batch = buffer.sample(buffer.add(buffer.init(0), 7), jax.random.key(0), 3)
+            >>> print(batch.data, batch.weight)
+            [7 7 7] [1. 1. 1.]
+        """
+        key = checks.key(key, "sample(state, key, batch_size)")
+        shape, changes = checks.batch_shape(batch_size, beta), overrides(view, sampler)
+        sampler = changes.pop("sampler", None)  # the buffer's own sampler still shapes the state
+        return reading.sample(self, state, key, beta, sampler, changes=changes, shape=shape)
+
+    def update_priorities(
+        self, state: State, index: Index, priority: Numbers, where: Numbers | None = None
+    ) -> State:
+        """Set the priorities of steps to `abs(priority)`, except in rows where `where` is false.
+
+        Both are shaped like the index, which may have any shape. `priority` may also have an
+        extra last axis of length 1. If a step appears twice, the larger priority wins. Non-finite
+        values, and updates for steps that are no longer held, are dropped and counted in `stats`.
+
+        Returns:
+            The new state.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+            >>> state = buffer.add(buffer.init(0), 7)
+            >>> batch = buffer.sample(state, jax.random.key(0), 2)
+            >>> state = buffer.update_priorities(state, batch.index, [-5.0, 2.0])
+            >>> print(buffer.stats(state).max_priority)
+            5.0
+        """
+        return writing.update_priorities(self, state, index, priority, where)
+
+    def end_episodes(self, state: State, where: Numbers | None = None) -> State:
+        """Returns a state in which open episodes are truncated, in all rings or those of `where`.
+
+        Call it after resetting environments yourself.
+
+        Examples:
+            >>> buffer, step = jxr.Buffer(4), jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+            >>> state = buffer.end_episodes(buffer.add(buffer.init(step), step))
+            >>> print(buffer.contents(state)[0].truncated[0])
+            True
+        """
+        return writing.end_episodes(self, state, where)
+
+    def size(self, state: State) -> Array:
+        """Returns how many steps are held, in all rings together.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> print(buffer.size(buffer.extend(buffer.init(0), np.arange(6))))
+            4
+        """
+        return stats.size(self, state)
+
+    def can_sample(self, state: State, min_size: ArrayLike = 1) -> Array:
+        """Returns whether at least `min_size` steps can be drawn.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.add(buffer.init(0), 7)
+            >>> print(buffer.can_sample(state), buffer.can_sample(state, 2))
+            True False
+        """
+        return stats.can_sample(self, state, min_size)
+
+    def contents(self, state: State) -> tuple[PyTree, Array]:
+        """Returns all that is held, as `(steps, mask)`: `[time, num_envs, ...]`, oldest first.
+
+        Each environment's steps start at time 0; what follows them is masked and zero.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> print(*buffer.contents(buffer.add(buffer.init(0), 7)))
+            [7 0 0 0] [ True False False False]
+        """
+        return reading.contents(self, state)
+
+    def stats(self, state: State) -> Stats:
+        """Returns `Stats`, for logging. It reads every reward and priority, so call it rarely.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> stats = buffer.stats(buffer.extend(buffer.init(0), np.arange(6)))
+            >>> print(stats.is_full, stats.steps_added)
+            True 6.0
+        """
+        return stats.stats(self, state)
+
+    def locate(self, state: State, position: Numbers, env: Numbers | None = None) -> Index:
+        """Find steps by their position.
+
+        Args:
+            state: The state to read.
+            position: Counts held steps from the oldest, or from the newest if negative. One that
+                is out of range gives a row without a step.
+            env: Whose ring to count in. Without it, all held steps count, ring after ring, so a
+                permutation of `size` is an epoch.
+
+        Returns:
+            An `Index`, shaped like `position` and `env` after broadcasting.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.extend(buffer.init(0), np.arange(6))
+            >>> print(buffer.read(state, buffer.locate(state, [0, -1])).data)
+            [2 5]
+        """
+        return reading.locate(self, state, position, env)
+
+    def extent(self, state: State, index: Index) -> tuple[Array, Array]:
+        """Returns `(before, after)`: how many held steps of each step's episode lie on either side.
+
+        Both are 0 for a step that is not held.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)  # steps without flags form one endless episode
+            >>> state = buffer.extend(buffer.init(0), np.arange(6))
+            >>> print(*buffer.extent(state, buffer.locate(state, [0, -1])))
+            [0 3] [3 0]
+        """
+        return reading.extent(self, state, index)
+
+    def read(
+        self, state: State, index: Index, *, view: ViewChoice = ..., key: Array | None = None
+    ) -> Batch:
+        """Read the steps of an index, without hindsight. Those not held are masked and zero.
+
+        Args:
+            state: The state to read.
+            index: Of any shape. All leaves of the result start with that shape.
+            view: By default the buffer's; `None` is the step as stored.
+            key: For `NStep(random=True)`.
+
+        Returns:
+            A `Batch` whose `weight` and `probability` are 1 on every real row.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.extend(buffer.init(0), np.arange(6))
+            >>> batch = buffer.read(state, buffer.locate(state, [1, 9]))
+            >>> print(batch.data, batch.mask)
+            [3 0] [ True False]
+        """
+        key = None if key is None else checks.key(key, "read(..., key=)")
+        return reading.read(self, state, index, key, changes=overrides(view))
+
+    def rewrite(
+        self, state: State, index: Index, values: PyTree, where: Numbers | None = None
+    ) -> State:
+        """Replace some fields of these steps, skipping those that are not held.
+
+        Args:
+            state: As in `add`.
+            index: Of any shape. If a step appears twice, it gets all values from its last row.
+            values: A dict of field names or keys, nested to name a part, such as
+                `{"extras": {"latent": z}}`. Leaves are `[*index.shape, ...]`. The two flags
+                cannot be rewritten, nor can observations under `Compact`.
+            where: Shaped like the index; rows where it is false are skipped.
+
+        Returns:
+            The new state.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.add(buffer.init({"x": 0, "y": 0}), {"x": 1, "y": 2})
+            >>> state = buffer.rewrite(state, buffer.locate(state, -1), {"y": 9})
+            >>> print(buffer.contents(state)[0]["y"])
+            [9 0 0 0]
+        """
+        return writing.rewrite(self, state, index, values, where)
+
+    def pop(self, state: State, length: int) -> tuple[State, PyTree, Array]:
+        """Remove each ring's oldest `length` steps, which are then never drawn again.
+
+        Returns:
+            `(state, steps, mask)`. The last two are as from `contents`, but `[length, ...]`.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state, steps, mask = buffer.pop(buffer.extend(buffer.init(0), np.arange(6)), 3)
+            >>> print(steps, buffer.size(state))
+            [2 3 4] 1
+        """
+        return writing.pop(self, state, length=whole("length", length, 1))
+
+    def can_add(self, state: State, time: ArrayLike = 1) -> Array:
+        """Returns whether `time` more steps fit in every ring without any leaving.
+
+        Under `Compact` it assumes the worst: that none of their frames repeats.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.add(buffer.init(0), 7)
+            >>> print(buffer.can_add(state, 3), buffer.can_add(state, 4))
+            True False
+        """
+        return stats.can_add(self, state, time)
+
+
+def overrides(view: ViewChoice, sampler: Uniform | None = None) -> dict[str, Any]:
+    """The parts that one call uses in place of the buffer's, checked."""
+    given: dict[str, Any] = {}
+    if not isinstance(view, EllipsisType):
+        check_part("view", view, View, "an NStep, a Sequence or None")
+        given["view"] = view
+    if sampler is not None:
+        expected = "a Uniform, because other samplers need a state of their own"
+        check_part("sample's sampler", sampler, Uniform, expected)
+        given["sampler"] = sampler
+    return given
+
+
+@jax.jit
+def _init(buffer: Methods, example: PyTree) -> State:
+    return engine_of(buffer).init(writing.init, as_arrays(example))

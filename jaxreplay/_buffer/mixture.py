@@ -1,0 +1,232 @@
+"""One batch from several buffers."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.methods import BatchSize
+from jaxreplay._buffer.sharded import Sharded
+from jaxreplay._buffer.spread import Spread
+from jaxreplay._ops.arrays import NOWHERE
+from jaxreplay._ops.compat import without_explicit_axes
+from jaxreplay._ring import checks
+from jaxreplay._ring.checks import Numbers, detached
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.settings import check_range
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array, Batch, Scalar
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """Draws one batch from several buffers, whose views give the same structure.
+
+    `states` is a dict with the same keys; add to each through its own buffer. Rows are
+    interleaved, so that any run of them has about the same mix. Weights and probabilities are
+    the members' own, and an empty member's rows are masked.
+
+    Attributes:
+        buffers: A dict of `Buffer`s or `Sharded` buffers.
+        shares: A dict of Python numbers with the same keys. Row counts follow their proportions,
+            by largest remainder.
+
+    Examples:
+        >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+        >>> mixture = jxr.Mixture({"demo": buffer, "own": buffer}, {"demo": 1, "own": 3})
+        >>> states = {"demo": buffer.add(buffer.init(0), 7), "own": buffer.init(0)}
+        >>> states["own"] = buffer.add(states["own"], 1)
+        >>> print(mixture.sample(states, jax.random.key(0), 4).data)
+        [1 7 1 1]
+    """
+
+    buffers: Mapping[Any, Buffer | Sharded]
+    shares: Mapping[Any, float]
+
+    def __post_init__(self) -> None:
+        checks.instance("buffers", self.buffers, Mapping, "a dict of buffers")
+        self._check_keys("shares", self.shares)
+        for name, buffer in self.buffers.items():
+            engine_of(buffer)
+            if isinstance(self.shares[name], jax.core.Tracer):
+                raise TypeError("shares set row counts, so they must be Python numbers.")
+            check_range(f"shares[{name!r}]", self.shares[name])
+        if not sum(self.shares.values()):
+            raise ValueError(f"At least one share must be above 0, got {self.shares}.")
+        names = sorted(self.buffers)
+        object.__setattr__(self, "buffers", {name: self.buffers[name] for name in names})
+        object.__setattr__(self, "shares", {name: float(self.shares[name]) for name in names})
+
+    def __hash__(self) -> int:
+        return hash((*self.buffers.items(), *self.shares.values()))
+
+    def sample(
+        self,
+        states: Mapping[Any, State],
+        key: Array,
+        batch_size: BatchSize,
+        beta: Scalar | None = None,
+    ) -> Batch:
+        """Returns one `Batch` of all members' rows. The arguments are as for `Buffer.sample`.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+            >>> mixture = jxr.Mixture({"demo": buffer, "own": buffer}, {"demo": 1, "own": 3})
+            >>> states = {"demo": buffer.add(buffer.init(0), 7), "own": buffer.init(0)}
+            >>> print(mixture.sample(states, jax.random.key(0), 4).mask)  # "own" is empty
+            [False  True False False]
+        """
+        key = checks.key(key, "sample(states, key, batch_size)")
+        shape = checks.batch_shape(batch_size, beta)
+        return _sample(self, self._check_keys("states", states), key, detached(beta), shape)
+
+    def update_priorities(
+        self, states: Mapping[Any, State], index: Index, priority: Numbers
+    ) -> dict[Any, State]:
+        """Returns the new states, after updating each row in the member that it came from.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+            >>> mixture = jxr.Mixture({"demo": buffer, "own": buffer}, {"demo": 1, "own": 3})
+            >>> states = {"demo": buffer.add(buffer.init(0), 7), "own": buffer.init(0)}
+            >>> batch = mixture.sample(states, jax.random.key(0), 4)
+            >>> states = mixture.update_priorities(states, batch.index, batch.data)
+            >>> print(buffer.stats(states["demo"]).max_priority)
+            7.0
+        """
+        self.source(index)
+        return _update(self, self._check_keys("states", states), index, detached(priority))
+
+    def can_sample(self, states: Mapping[Any, State], min_size: ArrayLike = 1) -> Array:
+        """Returns whether every member has at least `min_size` steps that can be drawn.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+            >>> mixture = jxr.Mixture({"demo": buffer, "own": buffer}, {"demo": 1, "own": 3})
+            >>> states = {"demo": buffer.add(buffer.init(0), 7), "own": buffer.init(0)}
+            >>> print(mixture.can_sample(states))
+            False
+        """
+        states = self._check_keys("states", states)
+        flags = (buffer.can_sample(states[name], min_size) for name, buffer in self.buffers.items())
+        return functools.reduce(jnp.logical_and, flags)
+
+    def source(self, index: Index) -> Array:
+        """Returns each row's member, as its place among the sorted keys.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
+            >>> mixture = jxr.Mixture({"demo": buffer, "own": buffer}, {"demo": 1, "own": 3})
+            >>> states = {"demo": buffer.add(buffer.init(0), 7), "own": buffer.init(0)}
+            >>> print(mixture.source(mixture.sample(states, jax.random.key(0), 4).index))
+            [1 0 1 1]
+        """
+        checks.instance("index", index, Index, "batch.index, or a slice of it")
+        if index.source is None:
+            raise TypeError("This index does not come from a Mixture. Pass it to its own buffer.")
+        return index.source
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return list(self.buffers.values()), tuple(self.shares.items())
+
+    @classmethod
+    def tree_unflatten(cls, shares: Any, buffers: Any) -> "Mixture":
+        self = object.__new__(cls)  # skips the checks, as JAX also rebuilds around placeholders
+        vars(self).update(
+            buffers=dict(zip(dict(shares), buffers, strict=True)), shares=dict(shares)
+        )
+        return self
+
+    def _check_keys(self, name: str, given: Any) -> dict[Any, Any]:
+        if not isinstance(given, Mapping) or set(given) != set(self.buffers):
+            got = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
+            raise ValueError(
+                f"{name} must be a dict with the keys {list(self.buffers)}, got {got}."
+            )
+        return dict(given)
+
+
+def _row_counts(shares: list[float], rows: int) -> list[int]:
+    exact = [
+        round(rows * share / sum(shares), 9) for share in shares
+    ]  # or rounding errors break ties
+    counts = [math.floor(x) for x in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda i: round(counts[i] - exact[i], 9))
+    for member in by_remainder[: rows - sum(counts)]:
+        counts[member] += 1
+    return counts
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _sample(mixture: Mixture, states: Any, key: Array, beta: Any, shape: tuple[int, ...]) -> Batch:
+    counts, batches = _row_counts(list(mixture.shares.values()), shape[-1]), {}
+    for number, ((name, buffer), rows) in enumerate(
+        zip(mixture.buffers.items(), counts, strict=True)
+    ):
+        if isinstance(engine := engine_of(buffer), Spread):
+            engine.share(f"The number of rows for {name!r}", rows)
+        # A member with no rows draws some anyway, so the batch's structure ignores the shares.
+        drawn = rows or getattr(engine, "devices", 1)
+        batch = buffer.sample(
+            states[name], jax.random.fold_in(key, number), (*shape[:-1], drawn), beta
+        )
+        batches[name] = batch
+    _check_alike(batches, len(shape))
+    return without_explicit_axes(functools.partial(_mixed, counts), list(batches.values()))
+
+
+def _mixed(counts: list[int], batches: list[Batch]) -> Batch:
+    axis = batches[0].weight.ndim - 1
+    relabels = any(batch.relabeled is not None for batch in batches)
+    ranks = any(batch.index.goal is not None for batch in batches)
+
+    def uniform(number: int, batch: Batch) -> Batch:
+        env, goal, relabeled = batch.index.env, batch.index.goal, batch.relabeled
+        if ranks and goal is None:
+            goal = jnp.full_like(env, NOWHERE)
+        if relabels and relabeled is None:
+            relabeled = jnp.zeros_like(env, bool)
+        index = Index(env, batch.index.serial, goal, jnp.full_like(env, number))
+        batch = batch._replace(index=index, relabeled=relabeled)
+        return jax.tree.map(lambda x: jax.lax.slice_in_dim(x, 0, counts[number], axis=axis), batch)
+
+    # Each member's rows lie evenly along the batch.
+    order = np.argsort(
+        np.concatenate([(np.arange(n) + 0.5) / max(n, 1) for n in counts]), kind="stable"
+    )
+    return jax.tree.map(
+        lambda *x: jnp.concatenate(x, axis)[(slice(None),) * axis + (order,)],
+        *(uniform(*pair) for pair in enumerate(batches)),
+    )
+
+
+def _check_alike(batches: dict[Any, Batch], lead: int) -> None:
+    layouts = {
+        name: jax.tree.map(lambda x: f"{x.dtype}{list(x.shape[lead:])}", (batch.data, batch.mask))
+        for name, batch in batches.items()
+    }
+    (first, expected), *others = layouts.items()
+    for name, layout in others:
+        if jax.tree.flatten(layout) != jax.tree.flatten(expected):
+            raise ValueError(
+                f"A Mixture's members must give batches alike, but the data and mask of {first!r} "
+                f"are {expected}, and those of {name!r} {layout}. Match their views and examples."
+            )
+
+
+@jax.jit
+def _update(mixture: Mixture, states: Any, index: Index, priority: Array) -> dict[Any, State]:
+    own, source = dataclasses.replace(index, source=None), mixture.source(index)
+    return {
+        name: buffer.update_priorities(states[name], own, priority, where=source == number)
+        for number, (name, buffer) in enumerate(mixture.buffers.items())
+    }

@@ -1,0 +1,175 @@
+"""The operations that change a state, each written for one shard."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreplay._buffer import reading
+from jaxreplay._buffer.engine import Split
+from jaxreplay._buffer.operation import operation
+from jaxreplay._buffer.parts import Parts
+from jaxreplay._ops.arrays import NOWHERE, after, count, last_of_each, once
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.static import static
+from jaxreplay._ring import checks
+from jaxreplay._ring.drawable import Change, Drawable
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.spec import FLAGS, Spec, check_episodic
+from jaxreplay._ring.starts import Starts
+from jaxreplay._ring.state import Layout, State
+from jaxreplay._ring.types import Array, PyTree, Transition
+from jaxreplay._samplers.base import Update
+from jaxreplay._samplers.weights import magnitude
+
+Given = Array | None
+_NONFINITE, _STALE = 1, 2  # why a priority was dropped
+
+
+def init(parts: Parts, example: PyTree) -> State:
+    if (slots := parts.envs * parts.length) > 2**30:
+        raise ValueError(
+            f"One device holds at most 2**30 steps, got {slots}. "
+            "Lower the capacity, or spread the buffer over devices with Sharded."
+        )
+    spec = Spec.of(example)
+    episodic = parts.episodic
+    if parts.starts != Starts() and isinstance(spec.step, Transition):
+        episodic.append("Starts")
+    for user in episodic + [type(parts.storage).__name__] * parts.storage.needs_episodes:
+        check_episodic(spec.step, user)
+    if parts.hindsight is not None:
+        parts.hindsight.check(spec.unpack(spec.zeros()))
+    ring = Ring.empty(parts.envs, parts.length, bool(episodic))
+    drawable = Drawable.empty(ring, parts.delay, parts.starts, parts.peers)
+    return State(
+        static(Layout(spec, parts.maker)),
+        ring,
+        drawable.places,
+        drawable.queue,
+        parts.storage.init(spec.zeros(), ring),
+        parts.sampler.init(drawable),
+        Counter.zeros(2),
+        jnp.ones(1, jnp.float32)[0],  # JAX would not place a scalar constant on a mesh
+    )
+
+
+@operation(takes=Split.ENV, gives=State)
+def add(parts: Parts, state: State, step: PyTree, where: Given, priority: Given) -> State:
+    return _add(parts, state, step, where, priority, has_time=False)
+
+
+@operation(takes=Split.TIME_ENV, gives=State)
+def extend(parts: Parts, state: State, steps: PyTree, where: Given, priority: Given) -> State:
+    return _add(parts, state, steps, where, priority, has_time=True)
+
+
+def _add(
+    parts: Parts, state: State, steps: PyTree, where: Given, priority: Given, has_time: bool
+) -> State:
+    spec = state.layout.value.spec
+    steps, where, axes = checks.added(spec, steps, where, priority, parts.axes, has_time)
+    if not (time := axes.get("time", 1)):
+        return state
+    steps, where, priority = jax.tree.map(
+        lambda x: x.reshape(time, parts.envs, *x.shape[len(axes) :]), (steps, where, priority)
+    )
+    assert where is not None
+    ends = steps.terminated | steps.truncated if state.ring.episodes else None
+    # An earlier update may still be reading the ring, so this write waits for its result.
+    ring, write = state.ring.advance(where, ends, (steps, priority, state.sampler))
+    storage = parts.storage.write(state.storage, steps, write)
+    if priority is not None and parts.sampler.takes_priorities:
+        priority = magnitude(priority)
+        accepted = where & ~jnp.isnan(priority)
+        seen = parts.peers.max(lax.cummax(jnp.max(jnp.where(accepted, priority, 0), axis=1)))
+        seen = jnp.maximum(seen, state.largest)
+        priority = jnp.where(accepted, priority, seen[:, None])
+        state = _tally(state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen[-1])
+    else:
+        priority = None
+    if (evicted := parts.storage.evicted(storage, ring, time)) is not None:
+        ring = ring.without(evicted)
+    drawable, entered = parts.drawable(state._replace(ring=ring)).follow(write)
+    change = Change(write, entered, evicted, priority, state.largest)
+    sampler = parts.sampler.add(state.sampler, drawable, change)
+    return _with(state, drawable)._replace(storage=storage, sampler=sampler)
+
+
+@operation(gives=(State, Split.TIME_ENV, Split.TIME_ENV))
+def pop(parts: Parts, state: State, *, length: int) -> tuple[State, PyTree, Array]:
+    steps, mask = reading.oldest.function(parts, state, length=length)
+    oldest = after(state.ring.oldest(min(length, parts.length)), steps, state.sampler)
+    state = state._replace(ring=state.ring.without(oldest))
+    # The sampler is told of a write that adds nothing and evicts these steps. Its empty positions
+    # are computed from `oldest`, so that it too comes after the reads.
+    nowhere, no = jnp.minimum(oldest[:1], NOWHERE), jnp.zeros((1, parts.envs), bool)
+    change = Change(Write(no, nowhere, nowhere, no), nowhere, oldest, None, state.largest)
+    sampler = parts.sampler.add(state.sampler, parts.drawable(state), change)
+    return state._replace(sampler=sampler), steps, mask
+
+
+@operation(takes=Split.ENV, gives=State)
+def end_episodes(parts: Parts, state: State, where: Given) -> State:
+    check_episodic(state.layout.value.spec.step, "end_episodes")
+    slot = state.ring.newest
+    newest = reading.stored(parts, state, slot)
+    is_open = (slot < 0) | ~(newest.terminated | newest.truncated)
+    ended = checks.mask(where, parts.axes).reshape(-1) & is_open
+    drawable = parts.drawable(state).end_episodes(ended)
+    sampler = parts.sampler.end_episodes(state.sampler, drawable, ended, state.largest)
+    flag = {"step.truncated": jnp.ones_like(ended)}
+    storage = parts.storage.rewrite(state.storage, jnp.where(ended, slot, NOWHERE), flag)
+    return _with(state, drawable)._replace(storage=storage, sampler=sampler)
+
+
+@operation(takes=Split.ROWS, gives=State)
+def update_priorities(
+    parts: Parts, state: State, index: Index, priority: Array, where: Given
+) -> State:
+    priority = magnitude(checks.priorities(priority, index.shape))
+    real = checks.rows(where, index.shape) & (index.env >= 0)
+    if not parts.sampler.takes_priorities or not priority.size:
+        return state
+    index, priority, real = jax.tree.map(jnp.ravel, (index, priority, real))
+    drawable, finite = parts.drawable(state), ~jnp.isnan(priority)
+    slot = reading.find(parts, state, index)
+    held, accepted = parts.sampler.accepts(state.sampler, drawable, slot, index.goal)
+    accepted &= real & finite
+    fault = jnp.where(real, jnp.where(finite, jnp.where(held, 0, _STALE), _NONFINITE), 0)
+    slot, priority, fault = once(
+        jnp.where(accepted, slot, NOWHERE),
+        jnp.where(accepted, priority, 0),
+        jnp.int32(fault),
+        after=state.sampler,
+    )
+    change = Update(slot, priority, index.goal)
+    state = state._replace(sampler=parts.sampler.update(state.sampler, drawable, change))
+    largest = jnp.maximum(state.largest, parts.peers.max(jnp.max(priority)))
+    return _tally(state, fault, largest)
+
+
+@operation(takes=Split.ROWS, gives=State)
+def rewrite(parts: Parts, state: State, index: Index, values: PyTree, where: Given) -> State:
+    spec = state.layout.value.spec
+    values = spec.pack_some(values, index.shape)
+    if isinstance(spec.step, Transition) and any(name.startswith(FLAGS) for name in values):
+        raise ValueError(
+            "terminated and truncated cannot be rewritten, because they mark where episodes end. "
+            "Use end_episodes to cut off an open one."
+        )
+    slot = jnp.where(checks.rows(where, index.shape), reading.find(parts, state, index), NOWHERE)
+    if not slot.size:
+        return state
+    values = {name: x.reshape(slot.size, *x.shape[slot.ndim :]) for name, x in values.items()}
+    slot = after(last_of_each(slot.ravel()), values)
+    return state._replace(storage=parts.storage.rewrite(state.storage, slot, values))
+
+
+def _with(state: State, drawable: Drawable) -> State:
+    return state._replace(ring=drawable.ring, places=drawable.places, queue=drawable.queue)
+
+
+def _tally(state: State, fault: Array, largest: Array) -> State:
+    dropped = count(fault.reshape(1, -1) == jnp.int32([[_NONFINITE], [_STALE]]), 1)
+    return state._replace(dropped=state.dropped.plus(dropped), largest=largest)

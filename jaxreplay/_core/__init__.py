@@ -1,1 +1,0 @@
-"""Rings, states and the methods of a buffer."""

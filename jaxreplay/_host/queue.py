@@ -1,0 +1,77 @@
+"""Small writes wait here, to reach the state together with the next draw."""
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+from jaxreplay._buffer.operation import Operation
+from jaxreplay._host.cycle import Request
+from jaxreplay._host.guard import Guard
+from jaxreplay._host.owner import Owner
+from jaxreplay._host.records import Form, Record
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Batch
+
+_FORM = operator.itemgetter(0)
+
+
+class Queue:
+    """The only way to the owner, so that all calls take effect in their order.
+
+    The caller holds the lock and, for all but `put`, the guard.
+    """
+
+    def __init__(self, owner: Owner, guard: Guard) -> None:
+        self.owner, self.guard = owner, guard
+        self.records: list[Record] = []
+        # The form of the newest adds, and how many more fit beside them. These only choose when
+        # to send, so no harm is done if a handler's calls put them out of date.
+        self.form: Form | None = None
+        self.room = 0
+
+    def put(self, record: Record) -> None:
+        """Sends what waits first, unless one program can take it together with this record."""
+        form, records = record.form, self.records
+        if form is self.form and self.room:
+            self.room -= 1
+        else:
+            if records and not (form.is_add and self.form is None):
+                with self.guard():
+                    self.flush()
+            self.form, self.room = (form, form.most - 1) if form.is_add else (None, 0)
+        records.append(record)
+
+    def flush(self) -> None:
+        while self.records:
+            self._send(_front(*map(_FORM, self.records)))
+
+    def state(self) -> State:
+        self.flush()
+        return self.owner.state
+
+    def call(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
+        self.flush()
+        return self.owner.call(operation, *arguments, **static)
+
+    def sample(self, request: Request) -> Batch:
+        if not self.owner.is_small(request) or _front(*map(_FORM, self.records)) < len(
+            self.records
+        ):
+            self.flush()
+        return self._send(len(self.records), request)
+
+    def _send(self, count: int, request: Request | None = None) -> Any:
+        batch = self.owner.cycle(self.records[:count], request)
+        del self.records[:count]
+        self.room = 0
+        return batch
+
+
+@functools.lru_cache(16)
+def _front(*forms: Form) -> int:
+    """How many records one program can take: at most an update, and then adds of one form."""
+    first = int(bool(forms) and not forms[0].is_add)
+    for form, alike in itertools.groupby(forms[first:]):
+        return first + form.is_add * min(len(list(alike)), form.most)
+    return first

@@ -1,0 +1,147 @@
+"""Checks on the arguments of a buffer's methods, other than steps."""
+
+import math
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxreplay._ops.dtypes import is_key
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.settings import check_range, whole
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.types import Array, PyTree, Scalar
+
+Numbers = ArrayLike | Sequence[Any]
+NOT_IN_JIT = "Stateful cannot be used inside jit or scan. Use the Buffer's methods."
+
+
+def detached(value: Any) -> Any:
+    """A list as one array, and a NumPy array as a copy.
+
+    JAX may read a NumPy array after the call has returned, when the caller is reusing it.
+    """
+    if isinstance(value, list | tuple):
+        on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
+        return jnp.array(value) if on_device else np.array(value)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def numeric(tree: PyTree, root: str = "step") -> PyTree:
+    """Refuse strings and objects before `jit` does, whose advice is to make them static."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        dtype = getattr(leaf, "dtype", None)
+        is_array = dtype is not None and getattr(dtype, "kind", "f") not in "OSU"
+        if not (is_array or isinstance(leaf, Number)):
+            got = type(leaf).__name__ if dtype is None else f"array of {dtype}"
+            raise TypeError(
+                f"{root}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
+                f"{got}. Convert it, or leave it out."
+            )
+    return tree
+
+
+def added(
+    spec: Spec,
+    steps: PyTree,
+    where: Array | None,
+    priority: Array | None,
+    axes: dict[str, int],
+    has_time: bool,
+) -> tuple[PyTree, Array, dict[str, int]]:
+    """Check what `add` or `extend` got. Returns the steps to store, a mask and the leading axes."""
+    if has_time:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(steps)]
+        axes = {"time": next((shape[0] for shape in shapes if shape), 1)} | axes
+    steps = spec.pack(steps, axes)
+    if priority is not None:
+        per_step("priority", priority, axes)
+    return steps, mask(where, axes), axes
+
+
+def per_step(name: str, value: Array, axes: dict[str, int]) -> Array:
+    """Check that `value` is shaped like the leading `axes`."""
+    if value.shape != tuple(axes.values()):
+        layout = f"[{', '.join(axes)}]" if axes else "a scalar"
+        raise ValueError(
+            f"{name} needs one value per step: {layout}, that is shape {tuple(axes.values())}; "
+            f"got {value.shape}."
+        )
+    return value
+
+
+def mask(where: Array | None, axes: dict[str, int]) -> Array:
+    if where is None:
+        return jnp.ones(tuple(axes.values()), bool)
+    return per_step("where", where, axes).astype(bool)
+
+
+def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
+    if priority.shape not in (shape, (*shape, 1)):
+        raise ValueError(
+            f"update_priorities needs one priority per row of the index: shape {shape} or "
+            f"{(*shape, 1)}; got {priority.shape}. Reduce errors to one per row, for sequences "
+            "with jaxreplay.sequence_priority."
+        )
+    return priority.reshape(shape)
+
+
+def positions(name: str, value: Array) -> Array:
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{name} must be whole numbers, got {value.dtype}. Cast it to int.")
+    return value.astype(jnp.int32)
+
+
+def rows(where: Array | None, shape: tuple[int, ...]) -> Array:
+    if where is not None and where.shape != shape:
+        raise ValueError(f"where needs the index's shape, {shape}; got {where.shape}.")
+    return jnp.ones(shape, bool) if where is None else where.astype(bool)
+
+
+def is_one_key(value: Any) -> bool:
+    dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
+    return dtype is not None and (
+        shape == () if is_key(dtype) else dtype == np.uint32 and len(shape) == 1
+    )
+
+
+def key(value: Any, call: str) -> Any:
+    if not is_one_key(value):
+        dtype = getattr(value, "dtype", None)
+        got = type(value).__name__ if dtype is None else f"{dtype}{list(value.shape)}"
+        raise TypeError(f"{call} needs one key from jax.random.key, got {got}.")
+    return detached(value)
+
+
+def batch_shape(batch_size: Any, beta: Scalar | None) -> tuple[int, ...]:
+    """Check `sample`'s arguments, and return the batch size as a shape."""
+    if beta is not None:
+        check_range("beta", beta, 1)
+    if type(batch_size) is int and 0 < batch_size < 2**31:
+        return (batch_size,)
+    sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
+    shape = tuple(whole("batch_size", size, 1) for size in sizes)
+    if math.prod(shape) >= 2**31:
+        raise ValueError(f"batch_size must be below 2**31, got {batch_size}.")
+    return shape
+
+
+def index(value: Any) -> Index:
+    instance("index", value, Index, "batch.index, or a slice of it")
+    if value.source is not None:
+        raise TypeError("This index comes from a Mixture. Pass it to that Mixture's methods.")
+    return jax.tree.map(detached, value)
+
+
+def untraced(tree: PyTree) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+        raise TypeError(NOT_IN_JIT)
+
+
+def instance(name: str, value: Any, kind: type, source: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {source}, got a {type(value).__name__}.")

@@ -1,0 +1,82 @@
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxreplay._ops.arrays import NOWHERE
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Index:
+    """A handle on stored steps, from `sample` or `locate`. Its fields are private.
+
+    It is a pytree, and `index[...]`, `index.shape` and `len(index)` act on its rows as for an
+    array. It stays valid while more steps are added, and knows when its step has left.
+
+    Examples:
+        >>> buffer = jxr.Buffer(4)
+        >>> index = buffer.sample(buffer.init(0), jax.random.key(0), 3).index
+        >>> index.shape, index[:2].shape
+        ((3,), (2,))
+    """
+
+    env: Array  # NOWHERE on rows without a step
+    serial: Array  # the ring's clock when the step was added
+    goal: Array | None = None  # steps ahead to a ranked goal; NOWHERE if the row kept its own
+    source: Array | None = None  # which member of a Mixture
+    # Under Sharded, the shape that was drawn. It becomes None once rows may have left their device.
+    drawn: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Returns the shape of its rows.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> buffer.locate(buffer.init(0), [0, -1]).shape
+            (2,)
+        """
+        return self.env.shape
+
+    def shift(self, offset: ArrayLike) -> "Index":
+        """Returns an index of the steps `offset` later in the same ring, in whatever episode.
+
+        The index and the offset broadcast against each other.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> state = buffer.extend(buffer.init(0), np.arange(6))
+            >>> window = buffer.locate(state, 0).shift(np.arange(2))
+            >>> print(buffer.read(state, window).data)
+            [2 3]
+        """
+        offset = jnp.array(offset)
+        if not jnp.issubdtype(offset.dtype, jnp.integer):
+            raise TypeError(f"offset must be whole numbers, got {offset.dtype}. Cast it to int.")
+        shape = jnp.broadcast_shapes(self.shape, offset.shape)
+        moved, offset = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (self, offset))
+        return dataclasses.replace(
+            moved,
+            serial=moved.serial + offset.astype(jnp.uint32),
+            goal=None if self.goal is None else jnp.full_like(moved.goal, NOWHERE),
+            drawn=self.drawn if len(shape) == len(self.shape) else None,
+        )
+
+    def __getitem__(self, rows: Any) -> "Index":
+        picked, lead = jax.tree.map(lambda x: x[rows], self), self.shape[: len(self.drawn or ())]
+        stays = picked.shape[: len(lead)] == lead and all(
+            x is None or x is ... or (isinstance(x, slice) and x == slice(None))
+            for x in (rows if isinstance(rows, tuple) else (rows,))
+        )
+        return dataclasses.replace(picked, drawn=self.drawn if stays else None)
+
+    def __len__(self) -> int:
+        return len(self.env)
+
+    def __iter__(self) -> Iterator["Index"]:
+        return (self[row] for row in range(len(self)))

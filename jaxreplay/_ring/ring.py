@@ -1,0 +1,177 @@
+"""Where steps live: one FIFO ring per environment, and the episodes within it.
+
+Slots are numbered `env * length + column`. A step's age is how many newer steps its ring holds.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxreplay._ops.arrays import NOWHERE, after, count, put, running_count, take
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.search import split_rank
+from jaxreplay._ops.static import Static, static
+from jaxreplay._ring.types import Array, PyTree
+
+
+class Write(NamedTuple):
+    """Where the rows of one `extend` go. Every field is `[time, envs]`."""
+
+    taken: Array  # not skipped by `where`
+    age: Array  # how many taken rows follow
+    slot: Array  # NOWHERE if skipped, or overwritten within this write
+    ends: Array | None  # taken, and the last step of an episode
+
+    def places(self, carried: Array) -> tuple[Array, Array]:
+        """Each row's place in its episode, and the place of the step that will come next.
+
+        `carried` `[envs]` is the place of the first row, from the write before.
+        """
+        added, earlier = count(self.taken, 0)[None], -carried[None]
+        ends = jnp.zeros_like(self.taken) if self.ends is None else self.ends
+        # Where each row's episode starts, counted in this write's rows; negative if earlier.
+        next_start = lax.cummax(jnp.where(ends, added - self.age, earlier))
+        start = jnp.concatenate([earlier, next_start[:-1]])
+        return added - 1 - self.age - start, added[0] - next_start[-1]
+
+
+class Episodes(NamedTuple):
+    """Episodes are numbered modulo the ring's length, which is the most that it can hold."""
+
+    current: Array  # [envs], the number of the next step's episode
+    number: Array  # [slots], of each step's episode
+    newest: Array  # [envs * length], by number: the slot of the episode's newest step
+
+
+class Ring(NamedTuple):
+    head: Array  # [envs], the next column to write: the clock modulo the length
+    size: Array  # [envs]
+    clock: Counter  # [envs], steps ever added
+    episodes: Episodes | None
+    columns: Static[int]
+
+    @classmethod
+    def empty(cls, envs: int, length: int, episodic: bool) -> "Ring":
+        zeros, table = jnp.zeros(envs, jnp.int32), jnp.zeros(envs * length, jnp.int32)
+        episodes = Episodes(zeros, table, table) if episodic else None
+        return cls(zeros, zeros, Counter.zeros(envs), episodes, static(length))
+
+    @property
+    def length(self) -> int:
+        return self.columns.value
+
+    @property
+    def envs(self) -> Array:
+        return jnp.arange(len(self.head), dtype=jnp.int32)
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.head) * self.length
+
+    @property
+    def slots(self) -> Array:
+        return jnp.arange(self.num_slots, dtype=jnp.int32)
+
+    @property
+    def newest(self) -> Array:
+        """`[envs]`: each ring's newest slot, or NOWHERE."""
+        return self.by_age(jnp.zeros_like(self.head)[None])[0]
+
+    def env(self, slot: Array) -> Array:
+        return lax.div(slot, jnp.int32(self.length))
+
+    def age(self, slot: Array) -> Array:
+        return (take(self.head, self.env(slot)) - 1 - slot) % self.length
+
+    def older(self, slot: Array) -> Array:
+        """How many held steps are older than this one; negative if it is not held."""
+        return take(self.size, self.env(slot)) - 1 - self.age(slot)
+
+    def slot(self, env: Array, age: Array) -> Array:
+        return env * self.length + (take(self.head, env) - 1 - age) % self.length
+
+    def shift(self, slot: Array, offset: Array | int) -> Array:
+        """The slot that lies `offset` steps later in the same ring."""
+        if isinstance(offset, int) and not offset:
+            return slot
+        return self.env(slot) * self.length + (slot + offset) % self.length
+
+    def by_age(self, age: Array) -> Array:
+        """The slots with the ages `[n, envs]`, or NOWHERE where no step is held."""
+        slot = self.envs[None] * self.length + (self.head[None] - 1 - age) % self.length
+        return jnp.where((age >= 0) & (age < self.size[None]), slot, NOWHERE)
+
+    def nth(self, rank: Array) -> Array:
+        """Number the held steps of all rings in turn; return the slot of `rank`."""
+        return self.slot(*split_rank(rank, self.size))
+
+    def serial(self, slot: Array) -> Array:
+        """How many steps the ring had been given before this one, modulo 2^32."""
+        return take(self.clock.low, self.env(slot)) - 1 - self.age(slot).astype(jnp.uint32)
+
+    def find(self, env: Array, serial: Array) -> Array:
+        """The slot of the step that got this serial number, or NOWHERE if it is not held."""
+        age = take(self.clock.low, env) - 1 - serial
+        held = (env >= 0) & (env < len(self.head)) & (age < take(self.size, env).astype(jnp.uint32))
+        return jnp.where(held, self.slot(env, age.astype(jnp.int32)), NOWHERE)
+
+    def extent(self, slot: Array) -> tuple[Array, Array]:
+        """How many held steps of this step's episode lie before it, and how many after."""
+        if self.episodes is None:  # steps without flags form one endless episode
+            return self.older(slot), self.age(slot)
+        _, numbers, newest = self.episodes
+        env, number = self.env(slot), take(numbers, slot)
+        base = env * self.length
+        previous = take(newest, base + (number - 1) % self.length)
+        is_oldest = number == take(numbers, self.slot(env, take(self.size, env) - 1))
+        before = jnp.where(is_oldest, self.older(slot), (slot - previous - 1) % self.length)
+        return before, (take(newest, base + number) - slot) % self.length
+
+    def advance(self, taken: Array, ends: Array | None, incoming: PyTree) -> tuple["Ring", Write]:
+        """Make room for the rows that are `taken`, once all that is `incoming` is computed."""
+        # Both uses of `head` below change no value, since a head is never negative.
+        # XLA would count a long constant mask while compiling, which can take half a minute on a
+        # GPU. A mask that depends on the head is not constant.
+        if len(taken) > 1:
+            taken &= self.head[None] >= 0
+        # Every write's position comes from `added`, so this zero makes all writes wait.
+        added = count(taken, 0) + jnp.minimum(after(self.head, incoming), 0)
+        ring = self._replace(
+            head=(self.head + added) % self.length,
+            size=jnp.minimum(self.size + added, self.length),
+            clock=self.clock.plus(added),
+        )
+        age = added[None] - running_count(taken)
+        slot = jnp.where(taken, ring.by_age(age), NOWHERE)
+        write = Write(taken, age, slot, None if ends is None else ends & taken)
+        return ring.record_episodes(write), write
+
+    def record_episodes(self, write: Write) -> "Ring":
+        if self.episodes is None or write.ends is None:
+            return self
+        current, numbers, newest = self.episodes
+        ended = running_count(write.ends)
+        number = (current[None] + ended - write.ends.astype(jnp.int32)) % self.length
+        is_newest = (write.slot >= 0) & (write.ends | (write.age == 0))
+        entry = jnp.where(is_newest, self.envs[None] * self.length + number, NOWHERE)
+        episodes = Episodes(
+            (current + ended[-1]) % self.length,
+            put(numbers, write.slot, number),
+            put(newest, entry, write.slot),
+        )
+        return self._replace(episodes=episodes)
+
+    def end_episodes(self, ended: Array) -> "Ring":
+        if self.episodes is None:
+            return self
+        current = (self.episodes.current + ended.astype(jnp.int32)) % self.length
+        return self._replace(episodes=self.episodes._replace(current=current))
+
+    def oldest(self, most: int) -> Array:
+        """The slots `[most, envs]` of each ring's oldest steps."""
+        return self.by_age(self.size[None] - 1 - jnp.arange(most, dtype=jnp.int32)[:, None])
+
+    def without(self, oldest: Array) -> "Ring":
+        """Let go of the `oldest` slots."""
+        return self._replace(size=self.size - count(oldest >= 0, 0))

@@ -1,0 +1,209 @@
+"""What a step looks like: taken from the example, and enforced on all that is added."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay._ops.dtypes import from_plain, is_key, to_plain
+from jaxreplay._ring.types import Array, PyTree, Transition
+
+FLAGS = "step.terminated", "step.truncated"
+_PER_AGENT = (
+    "For one flag per agent, keep those in extras, and let this one say whether the episode ended "
+    "for all."
+)
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def named_leaves(tree: PyTree, root: str = "step") -> dict[str, Any]:
+    return {root + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def _words(path: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A leaf's path, without the difference between a field and a key."""
+    return tuple(
+        next(getattr(entry, kind) for kind in ("name", "key", "idx") if hasattr(entry, kind))
+        for entry in path
+    )
+
+
+def _kind(dtype: Any) -> int:
+    """Its rank in `_KINDS`. A Python int beyond 64 bits comes as an object, and ranks as int."""
+    return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), 1)
+
+
+def _with_stored_kinds(step: PyTree) -> PyTree:
+    """Make a transition's reward a float and its flags booleans."""
+    if not isinstance(step, Transition):
+        return step
+    terminated, truncated = jax.tree.map(
+        lambda x: x.astype(bool), (step.terminated, step.truncated)
+    )
+    reward = jax.tree.map(lambda x: x if _kind(x.dtype) > 1 else x.astype(jnp.float32), step.reward)
+    return step._replace(reward=reward, terminated=terminated, truncated=truncated)
+
+
+def _shape_fix(shape: tuple[int, ...], inner: tuple[int, ...], axes: dict[str, int]) -> str:
+    """Guess which mistake gave `shape` in place of the leading `axes` and then `inner`."""
+    lead, rule = tuple(axes.values()), f"Every leaf must start with the axes [{', '.join(axes)}]."
+    spare = len(shape) - len(inner) - len(lead)
+    if len(lead) == 2 and shape[1:2] != lead[1:] == shape[:1] and shape[2:] == inner:
+        return f"{rule} This looks like [num_envs, time], so swap the two."
+    if shape[max(len(shape) - len(inner), 0) :] != inner:
+        return "Reshape it, or give init an example of this shape."
+    if spare > 0 and shape[: len(lead)] == lead and shape[-1] == 1 and lead:
+        return "Squeeze the last axis, or give init an example that has it."
+    if spare > 0 and "num_envs" not in axes:
+        many = "" if "time" in axes else "; for several steps of one environment, use extend"
+        return f"For several environments, build the Buffer with num_envs{many}."
+    if spare > 0 and "time" not in axes:
+        return "To add several steps per environment, use extend."
+    if spare < 0 and "time" in axes:
+        return f"extend wants leaves [{', '.join(axes)}, ...]; for a single step, use add."
+    if spare < 0:
+        return "Add the environment axis, or build the Buffer with num_envs=None."
+    return rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, example: PyTree) -> "Spec":
+        example = _with_stored_kinds(example)
+        leaves, structure = jax.tree.flatten(example)
+        if not leaves:
+            raise ValueError(f"The example holds no arrays: {example!r}. Give init one step.")
+        for name, leaf in named_leaves(example, "example").items():
+            if not leaf.size:
+                raise ValueError(f"{name} is empty, with shape {leaf.shape}. Use None instead.")
+        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves))
+
+    @property
+    def step(self) -> PyTree:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    def zeros(self) -> PyTree:
+        """One step as storage holds it."""
+        return jax.tree.map(lambda x: to_plain(jnp.zeros(x.shape, x.dtype)), self.step)
+
+    def pack(self, steps: PyTree, axes: dict[str, int]) -> PyTree:
+        """Check steps that start with the named `axes`, and cast them for storage."""
+        if jax.tree.structure(steps) != self.structure:
+            raise ValueError(self._structure_fault(steps))
+        packed = []
+        named = named_leaves(_with_stored_kinds(steps)).items()
+        for (name, leaf), like in zip(named, self.leaves, strict=True):
+            expected = (*axes.values(), *like.shape)
+            if leaf.shape != expected:
+                fix = _shape_fix(leaf.shape, like.shape, axes)
+                if name in FLAGS and leaf.shape[:-1] == expected and leaf.shape[-1:] > (1,):
+                    fix = _PER_AGENT
+                if all(x.shape[:1] == (axes.get("num_envs"),) for x in self.leaves):
+                    fix += " Or did the example given to init have that axis? It must not."
+                raise ValueError(f"{name} should have shape {expected}, got {leaf.shape}. {fix}")
+            packed.append(to_plain(cast(name, leaf, like.dtype)))
+        return jax.tree.unflatten(self.structure, packed)
+
+    def pack_some(self, values: PyTree, lead: tuple[int, ...]) -> dict[str, Array]:
+        """Check and cast the leaves that `values` names. Returns them by their full names."""
+        known, packed = self._by_path, {}
+        for path, leaf in jax.tree.leaves_with_path(values):
+            if _words(path) not in known:
+                raise ValueError(
+                    f"values{jax.tree_util.keystr(path)} names no leaf of a step, which has "
+                    f"{', '.join(named_leaves(self.step))}. Nest dicts down to the leaves."
+                )
+            name, like = known[_words(path)]
+            if leaf.shape != lead + like.shape:
+                raise ValueError(
+                    f"The new {name} should have shape {lead + like.shape}, the index's and then "
+                    f"the example's; got {leaf.shape}."
+                )
+            packed[name] = to_plain(cast(name, leaf, like.dtype))
+        return packed
+
+    def from_host(self, steps: PyTree) -> PyTree:
+        """Copy each leaf that is not a JAX array, in its stored dtype if it can be cast to that."""
+
+        def leaf(path: tuple[Any, ...], value: Any) -> Any:
+            if isinstance(value, jax.Array):
+                return value
+            array, (name, like) = np.asarray(value), self._by_path.get(_words(path), ("", None))
+            if like is None or not can_cast(array.dtype, like.dtype):
+                return array.copy()
+            return narrow(name, array, like.dtype)
+
+        return jax.tree.map_with_path(leaf, steps)
+
+    def unpack(self, steps: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, like: from_plain(x, like.dtype), steps, self.step)
+
+    @functools.cached_property
+    def _by_path(self) -> dict[tuple[Any, ...], tuple[str, Any]]:
+        paths = [_words(path) for path, _ in jax.tree.leaves_with_path(self.step)]
+        return dict(zip(paths, named_leaves(self.step).items(), strict=True))
+
+    def _structure_fault(self, steps: PyTree) -> str:
+        expected, given = named_leaves(self.step), named_leaves(steps)
+        faults = [f"{name} is missing" for name in expected if name not in given]
+        faults += [f"{name} is not in the example" for name in given if name not in expected]
+        return (
+            f"The step's structure differs from the example's: {', '.join(faults[:3]) or 'in type'}"
+            ". Build it like the example given to init, with arrays in place of lists of numbers. "
+            f"Expected {self.structure}, got {jax.tree.structure(steps)}."
+        )
+
+
+def can_cast(given: Any, stored: Any) -> bool:
+    """Whether a cast keeps the kind of number, or widens it."""
+    if is_key(given) or is_key(stored):
+        return given == stored
+    return _kind(given) <= _kind(stored)
+
+
+def narrow(name: str, array: Any, dtype: Any) -> Any:
+    """A copy of a NumPy array as `dtype`. It raises if that would change an integer."""
+    if array.dtype.kind in "iuO" and dtype.kind in "iu" and array.dtype != dtype and array.size:
+        low, high = (array.item(),) * 2 if array.size == 1 else (array.min(), array.max())
+        least, most = _limits(dtype)
+        if int(low) < least or int(high) > most:
+            raise ValueError(
+                f"{name} is stored as {dtype}, which cannot hold {low if low < least else high}. "
+                "Give init an example with a wider dtype; 64 bits need jax_enable_x64."
+            )
+    return array.astype(dtype, order="C")
+
+
+@functools.cache
+def _limits(dtype: Any) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+def cast(name: str, leaf: Array, dtype: Any) -> Array:
+    if not can_cast(leaf.dtype, dtype):
+        raise TypeError(
+            f"{name} is stored as {dtype}, got {leaf.dtype}; casting would lose values. "
+            f"Cast it yourself, or give init an example in which it is {leaf.dtype}."
+        )
+    return leaf if is_key(dtype) else leaf.astype(dtype)
+
+
+def check_episodic(step: PyTree, user: str) -> None:
+    if not isinstance(step, Transition):
+        raise TypeError(
+            f"{user} needs to know where episodes end, but the example is a "
+            f"{type(step).__name__}. Store steps as jaxreplay.Transition."
+        )
+    for name in ("terminated", "truncated"):
+        if (shape := getattr(getattr(step, name), "shape", None)) != ():
+            raise ValueError(
+                f"{user} needs example.{name} to be one flag, got shape {shape}. "
+                f"Give init one step of one environment, with no leading axes. {_PER_AGENT}"
+            )

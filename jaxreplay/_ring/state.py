@@ -1,0 +1,39 @@
+from typing import Any, NamedTuple
+
+from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.static import Static
+from jaxreplay._ring.ring import Ring
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.starts import Places, Queue
+from jaxreplay._ring.types import Array
+
+
+class Layout(NamedTuple):
+    spec: Spec
+    maker: str  # the settings that shaped one shard, in words
+    devices: int | None = None  # under Sharded, whose leaves are the shards' joined end to end
+    scalars: tuple[int, ...] = ()  # under Sharded, the leaves that are scalars in a shard
+
+
+class State(NamedTuple):
+    """A buffer's state: an immutable pytree of arrays. Its fields are private.
+
+    Examples:
+        >>> jxr.Buffer(4).init(0)
+        State(1 rings of 4 steps, ...)
+    """
+
+    layout: Static[Layout]
+    ring: Ring
+    places: Places | None
+    queue: Queue | None
+    storage: Any
+    sampler: Any
+    dropped: Counter  # [2], priorities that were not finite, and those that came too late
+    largest: Array  # the largest priority accepted so far
+
+    def __repr__(self) -> str:
+        # A leaf may be anything, as in a tree of `vmap`'s axes.
+        seeds = getattr(getattr(self.ring, "head", None), "shape", ())[:-1]
+        stack = f"a stack of {' x '.join(map(str, seeds))}, each " if seeds else ""
+        return f"State({stack}{self.layout.value.maker})"

@@ -1,1 +1,0 @@
-"""Buffers made of other buffers."""

@@ -1,0 +1,84 @@
+"""Every public class, function and method says what it returns, and has an example that runs."""
+
+import doctest
+import gc
+import importlib
+import inspect
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+
+WITH_METHODS = "Buffer", "Index", "Mixture", "Stateful", "Collector"  # the others are settings
+QUICK = "Buffer", "Buffer.add", "Stateful"
+NEEDS_ORBAX = "save", "load", "Stateful.save"
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:minari",  # it asks for an author, a link and more
+    "ignore::ResourceWarning",
+)
+
+
+def documented(module):
+    for name in module.__all__:
+        yield name, (value := getattr(module, name))
+        for member in dir(value) if name in WITH_METHODS else ():
+            found = inspect.getattr_static(value, member)
+            is_method = inspect.isfunction(found) or isinstance(found, property)
+            if is_method and not member.startswith(("_", "tree_")):
+                yield f"{name}.{member}", found
+
+
+def run(name, value):
+    variables = {"jax": jax, "jnp": jax.numpy, "np": np, "jxr": jxr}
+    test = doctest.DocTestParser().get_doctest(inspect.getdoc(value), variables, name, None, 0)
+    runner, output = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
+    result = runner.run(test, out=output.append)
+    assert result.attempted and not result.failed, "".join(output)
+
+
+def assert_complete(names):
+    for name, value in names.items():
+        text = inspect.getdoc(value) or ""
+        assert ">>> " in text, f"{name} has no example"
+        says = inspect.isclass(value) or re.search(r"(?i)\breturns?\b", text.split("Examples:")[0])
+        assert says, f"{name} does not say what it returns"
+
+
+PUBLIC = dict(documented(jxr))
+
+
+def test_every_public_name_is_documented():
+    assert_complete(PUBLIC)
+    assert len(PUBLIC) > 60
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in PUBLIC]
+)
+def test_its_example(name, tmp_path, monkeypatch):
+    if name in NEEDS_ORBAX:
+        pytest.importorskip("orbax.checkpoint")
+    monkeypatch.chdir(tmp_path)
+    run(name, PUBLIC[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ["gymnasium", "minari"])
+def test_an_adapters_examples(adapter, tmp_path, monkeypatch):
+    library = pytest.importorskip(adapter)
+    if adapter == "minari":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+        env = library.DataCollector(importlib.import_module("gymnasium").make("CartPole-v1"))
+        env.reset(seed=0)
+        while not any(env.step(0)[2:4]):
+            pass
+        env.create_dataset("cartpole/mine-v0")
+        env.close()
+        del env
+    assert_complete(names := dict(documented(importlib.import_module(f"jaxreplay.{adapter}"))))
+    for name, value in names.items():
+        run(name, value)
+    gc.collect()  # or what was left open would warn during a later test
