@@ -4,20 +4,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 
 def named(value: Any) -> Any:
     """A device, mesh or sharding as a tuple that `found` turns back. Anything else is unchanged."""
     if isinstance(value, jax.Device):
         return value.platform, value.id
-    if isinstance(value, SingleDeviceSharding):
-        return named(*value.device_set)
     if isinstance(value, Mesh):
         devices = [named(device) for device in value.devices.flat]
         return _mesh, devices, value.devices.shape, value.axis_names, value.axis_types
     if isinstance(value, NamedSharding):
         return _sharding, named(value.mesh), value.spec
+    if isinstance(value, Sharding) and len(value.device_set) == 1:
+        return named(*value.device_set)
     return value
 
 
