@@ -58,7 +58,10 @@ class Mixture:
         for name, buffer in self.buffers.items():
             engine_of(buffer)
             if isinstance(self.shares[name], jax.core.Tracer):
-                raise TypeError("shares set row counts, so they must be Python numbers.")
+                raise TypeError(
+                    "shares decide how many rows each member draws, so they must be Python numbers, "
+                    "but they are traced. Build the Mixture outside jit."
+                )
             check_range(f"shares[{name!r}]", self.shares[name])
         if not sum(self.shares.values()):
             raise ValueError(f"At least one share must be above 0, got {self.shares}.")

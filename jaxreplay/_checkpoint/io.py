@@ -111,7 +111,8 @@ def _stack_of(state: State) -> tuple[int, ...]:
     checks.instance("state", state, State, "this buffer's state")
     if isinstance(state.ring.head, jax.core.Tracer):
         raise TypeError(
-            "save writes files, so call it outside jit and vmap. It takes a stack whole."
+            "save writes files, so call it outside jit and vmap. To save many seeds, pass it "
+            "the whole stack of states that vmap returned."
         )
     return state.ring.head.shape[:-1]
 

@@ -78,7 +78,9 @@ class Hindsight:
     def check(self, step: Transition) -> None:
         """Try the callbacks on an example."""
         if step.next_obs is None:
-            raise ValueError("Hindsight takes goals from next_obs, but the example's is None.")
+            raise ValueError(
+                "Hindsight takes goals from next_obs, but the example's is None. Store next_obs."
+            )
         self._relabel(step, self._achieved(step.next_obs))
 
     def goal_slot(self, ring: Ring, slot: Array, ahead: Array | None, noise: Noise) -> Array:

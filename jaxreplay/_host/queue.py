@@ -55,9 +55,8 @@ class Queue:
         return self.owner.call(operation, *arguments, **static)
 
     def sample(self, request: Request) -> Batch:
-        if not self.owner.is_small(request) or _front(*map(_FORM, self.records)) < len(
-            self.records
-        ):
+        all_fit = _front(*map(_FORM, self.records)) == len(self.records)
+        if not (all_fit and self.owner.is_small(request)):
             self.flush()
         return self._send(len(self.records), request)
 
