@@ -59,7 +59,7 @@ class Mixture:
             engine_of(buffer)
             if isinstance(self.shares[name], jax.core.Tracer):
                 raise TypeError(
-                    "shares decide how many rows each member draws, so they must be Python numbers, "
+                    "shares decide how many rows a member draws, so they must be Python numbers, "
                     "but they are traced. Build the Mixture outside jit."
                 )
             check_range(f"shares[{name!r}]", self.shares[name])
