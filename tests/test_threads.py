@@ -31,8 +31,11 @@ def alarms(handler):
     try:
         yield
     finally:
+        # A handler that is still due would start the timer again, and that alarm would kill us.
+        last = signal.signal(signal.SIGALRM, signal.SIG_IGN)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        assert signal.signal(signal.SIGALRM, previous) is handler
+        signal.signal(signal.SIGALRM, previous)
+        assert last is handler
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
