@@ -6,7 +6,9 @@ nav:
   - Choosing the parts: recipes.md
   - Positions, starts, queues and mixtures: drawing.md
   - Recent agents: agents.md
+  - Keeping and ranking: keeping.md
   - Episode boundaries: episodes.md
+  - When the agent does not learn: debugging.md
   - Gymnasium and Minari: host.md
   - Actors and host memory: actors.md
   - Seeds and sweeps: vmap.md

@@ -27,6 +27,7 @@ class R2D2:
             sampler=jxr.Prioritized(alpha=0.9, beta=0.6),
             view=jxr.Sequence(LENGTH, burn_in=BURN_IN, each=jxr.NStep(N_STEP, gamma=0.99)),
             starts=jxr.Starts(stride=STRIDE),
+            delay=LENGTH + N_STEP - 2,  # a sequence is drawn only once all of its steps have come
         )
 
     def init(self, key):

@@ -2,6 +2,7 @@
 
 from jaxreplay import _renamed
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.diagnosis import diagnose
 from jaxreplay._buffer.find_copies import find_copies
 from jaxreplay._buffer.mixture import Mixture
 from jaxreplay._buffer.sharded import Sharded
@@ -41,6 +42,7 @@ __all__ = [
     "Stats",
     "Transition",
     "Uniform",
+    "diagnose",
     "find_copies",
     "load",
     "save",

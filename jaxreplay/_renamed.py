@@ -7,6 +7,7 @@ _TO_RING = "ring", "starts", "index", "spec", "settings", "types", "state"
 _MOVED = {
     "_buffer": ["_buffer.buffer"],
     "_hindsight": ["_goals.hindsight", "_goals.sparse"],
+    "_host.watch": ["_host.advisor"],
     "_sharded": ["_buffer.sharded"],
     "_types": ["_ring.types"],
     "_core.buffer": ["_buffer.buffer"],

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._host import infos
+from jaxreplay._host import envs, infos
 from jaxreplay._ops.extras import require
 from jaxreplay._ring.types import PyTree, Transition
 
@@ -18,6 +18,16 @@ _TRANSFORMED = (
     "info[{!r}] is not like the observations, so a wrapper probably changes only those. Apply "
     "that wrapper to each environment, inside the one that resets by itself."
 )
+_NOT_FILLER = (
+    "The environment declares no autoreset mode, so it was taken to reset in the step after an "
+    "episode's end. But that step paid a reward. Say when it resets, with Collector(autoreset=)."
+)
+_MASK_IGNORED = (
+    "The environment ignored reset_mask, and reset the others too. Call the buffer's end_episodes "
+    'for all of them. To reset only some, use make_vec(..., vectorization_mode="sync").'
+)
+# Wrappers around these may change every row of `obs`, so a change would prove nothing.
+_HONOUR_MASKS = _gym.vector.SyncVectorEnv, _gym.vector.AsyncVectorEnv
 
 
 def example_step(env: Any) -> Transition:
@@ -32,24 +42,28 @@ def example_step(env: Any) -> Transition:
         >>> example_step(gymnasium.make("CartPole-v1")).obs.shape
         (4,)
     """
-    prefix = "single_" if isinstance(env, _gym.vector.VectorEnv) else ""
-    obs = _zeros(getattr(env, prefix + "observation_space"), "observation_space")
-    action = _zeros(getattr(env, prefix + "action_space"), "action_space")
-    return Transition(obs, action, np.float32(0), obs, False, False)
+
+    def zeros(name: str) -> PyTree:
+        space, is_batched = envs.single_space(env, name, _gym)
+        return jax.tree.map(lambda x: x[0, ...] if is_batched else x, _zeros(space, name))
+
+    obs = zeros("observation_space")
+    return Transition(obs, zeros("action_space"), np.float32(0), obs, False, False)
 
 
 class Collector:
     """Steps an environment, resets it when needed, and returns the transitions that it made.
 
-    It takes single environments, and vector environments in any autoreset mode.
+    It takes single environments, and vector environments in any autoreset mode. A plain `Env` with
+    `num_envs`, as batched simulators are, counts as a vector environment.
 
     Args:
         env: The environment.
         seed: For its first reset.
         autoreset: What it does after an episode: `"NextStep"`, `"SameStep"`, `"Disabled"` or an
             `AutoresetMode`. By default what it declares. A vector environment that declares
-            nothing resets in the same step if it gives `info["final_observation"]`, as gymnax
-            does, and otherwise in the next, as EnvPool does.
+            nothing resets in the same step if its info has the final observation, as those of
+            gymnax and SuperSuit do, and otherwise in the next.
 
     Attributes:
         env: The environment.
@@ -77,8 +91,8 @@ class Collector:
 
     def __init__(self, env: Any, seed: int | None = None, *, autoreset: Any = None) -> None:
         self.env, self._example = env, example_step(env)
-        self.num_envs: int | None = env.num_envs if isinstance(env, _gym.vector.VectorEnv) else None
-        batch_size = self.num_envs and getattr(env.unwrapped, "batch_size", None)
+        self.num_envs: int | None = envs.batch_of(env, _gym)
+        batch_size = self.num_envs and envs.batch_size(env)
         if batch_size and batch_size != self.num_envs:
             raise ValueError(
                 f"With batch_size={batch_size}, each step returns only some of the "
@@ -92,6 +106,7 @@ class Collector:
         """Reset every environment, or those of `options={"reset_mask": ...}`.
 
         Returns the new `obs`. If steps were stored before, also call the buffer's `end_episodes`.
+        It raises if the environment ignores the mask, and so has reset all.
 
         Examples:
             >>> import gymnasium
@@ -100,7 +115,10 @@ class Collector:
             (4,)
         """
         mask = (options.get("options") or {}).get("reset_mask")
-        if mask is not None:
+        if options.get("env_id") is not None:  # EnvPool's way to reset some
+            mask = np.isin(np.arange(self.num_envs or 1), options["env_id"])
+            options["env_id"] = np.flatnonzero(mask)
+        elif mask is not None:
             mask = np.array(mask, bool)
             options["options"] = options["options"] | {"reset_mask": mask.copy()}
         self.info = self._reset(mask, options)
@@ -129,6 +147,10 @@ class Collector:
         played_on = np.zeros_like(ended) if began is None else self._began == began
         where = ~self._ended | played_on
         self.info = self.obs_info = info
+        if self._mode is None and np.any(
+            np.array(reward, bool).reshape(*where.shape, -1).any(-1) & ~where
+        ):
+            raise ValueError(_NOT_FILLER)
 
         key = infos.final_key(info)
         mode = self._mode or self._guess_mode(key)
@@ -145,20 +167,28 @@ class Collector:
 
     def _reset(self, mask: Any, options: dict[str, Any]) -> Any:
         obs, info = self.env.reset(**options)
-        self.obs = _arrays(obs, self._example.obs)
-        self._began = infos.atari_start(info, self.num_envs)
-        if mask is None:
+        obs, is_ignored = _arrays(obs, self._example.obs), False
+        if mask is not None and len(jax.tree.leaves(obs)[0]) < len(mask):  # as from EnvPool
+            obs, info = infos.spread(mask, obs, self.obs), infos.spread(mask, info)
+        elif mask is not None and not isinstance(self.env.unwrapped, _HONOUR_MASKS):
+            kept = (jax.tree.map(lambda x: x[~mask], tree) for tree in (obs, self.obs))
+            is_ignored = not _equal(*kept)
+        self.obs, self._began = obs, infos.atari_start(info, self.num_envs)
+        if mask is None or is_ignored:
             self.obs_info, self._ended = info, np.zeros(self.num_envs or (), bool)
         else:
             self.obs_info, self._ended = infos.merge(mask, info, self.obs_info), self._ended & ~mask
+        if is_ignored:
+            raise ValueError(_MASK_IGNORED)
         return info
 
     def _guess_mode(self, key: str | None) -> str:
         if self.num_envs is None:  # a wrapper such as TimeLimit needs a call of reset
             return "SameStep" if key and not isinstance(self.env, _gym.Wrapper) else "Disabled"
         # This is a last resort: environments share one metadata dict, so another may have set it.
-        shared = self.env.metadata.get("autoreset_mode") or "NextStep"
-        return "SameStep" if key else _mode_name(shared)
+        is_vector = isinstance(self.env, _gym.vector.VectorEnv)
+        shared = is_vector and self.env.metadata.get("autoreset_mode")
+        return "SameStep" if key else _mode_name(shared or "NextStep")
 
     def _with_finals(self, key: str | None, rows: Any) -> PyTree:
         """A copy of `obs`, with the final observations of these environments."""
@@ -184,9 +214,12 @@ class Collector:
         """gymnax gives a final observation at every step, equal to `obs` within an episode."""
         if running.any():
             first = running & (np.cumsum(running).reshape(running.shape) == 1)
-            pairs = map(jax.tree.leaves, (self._with_finals("final_observation", first), self.obs))
-            if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*pairs, strict=True)):
+            if not _equal(self._with_finals("final_observation", first), self.obs):
                 raise ValueError(_TRANSFORMED.format("final_observation"))
+
+
+def _equal(a: PyTree, b: PyTree) -> bool:
+    return jax.tree.all(jax.tree.map(lambda x, y: np.array_equal(x, y, equal_nan=True), a, b))
 
 
 def _zeros(space: Any, name: str) -> PyTree:
@@ -222,8 +255,9 @@ def _mode_name(mode: Any) -> str:
 
 
 def _declared_mode(env: Any) -> str | None:
-    if isinstance(env, _gym.vector.VectorEnv):
-        own = {} if env.metadata is _gym.vector.VectorEnv.metadata else env.metadata
+    if envs.batch_of(env, _gym):
+        shared = _gym.vector.VectorEnv.metadata, _gym.Env.metadata
+        own = {} if any(env.metadata is x for x in shared) else env.metadata
         mode = getattr(env.unwrapped, "autoreset_mode", None) or own.get("autoreset_mode")
         return mode and _mode_name(mode)
     while isinstance(env, _gym.Wrapper):

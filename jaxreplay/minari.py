@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.diagnosis import Examiner
 from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.stats import shortfall
 from jaxreplay._ops.extras import require
 from jaxreplay._ring import checks
 from jaxreplay._ring.spec import Spec, named_leaves
@@ -84,7 +84,7 @@ def from_dataset(
             bar.update(int(where.sum()))
 
     if (held := int(buffer.size(state))) < dataset.total_steps:
-        fix = shortfall(buffer, state) if held < total else "Raise the capacity."
+        fix = Examiner.of(buffer, state).shortfall() if held < total else "Raise the capacity."
         warnings.warn(
             f"Only {held:,} of the dataset's {dataset.total_steps:,} steps fit capacity="
             f"{buffer.capacity:,}; its first episodes were left out. {fix}",

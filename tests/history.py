@@ -214,8 +214,23 @@ def check_reads(buffer, state, model, view):
         assert_close((data, mask), (stack(right) if type(right) is list else right, np.array(real)))
 
 
+def check_inspect(buffer, state, model):
+    """At every slot, and at one beyond each ring."""
+    envs, shards = len(model.rings), buffer.mesh.size if hasattr(buffer, "mesh") else 1
+    env, position = np.mgrid[:envs, : model.length + 1]
+    found = jax.device_get(buffer.inspect(state, buffer.locate(state, position, env)))
+    rings = [ring + [None] * (model.length + 1 - len(ring)) for ring in model.rings]
+    right = stack([stack(list(map(model.inspect, ring))) for ring in rings])
+    by_shard = right["probability"].reshape(shards, -1)  # each draws an equal share of the rows
+    by_shard = by_shard / np.maximum(by_shard.sum(1, keepdims=True), 1e-30) / shards
+    assert_close(found, right | {"probability": by_shard.reshape(env.shape)}, 1e-4)
+
+
 def check_counts(buffer, state, model):
     stats, held, drawable = jax.device_get(buffer.stats(state)), model.held, len(model.drawable())
+    summary = jax.device_get(buffer.summary(state))
+    assert_close(summary, stats._asdict() | model.summary(), 1e-4)
+    check_inspect(buffer, state, model)
     assert stats.size == buffer.size(state) == len(held)
     assert stats.is_full == model.is_full
     room = min(map(model.room, model.rings))

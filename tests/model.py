@@ -197,6 +197,32 @@ class Model:
                 result[pair] = p * q, (len(errors) * p) ** -beta * (len(pairs) * q) ** -goal_beta
         return result
 
+    def inspect(self, entry):
+        if entry is None:
+            return {"priority": 0, "probability": 0, "age": -1, "env": -1}
+        chances = self.chances().items()
+        own = [p for key, (p, _) in chances if (key[0] if self.ranks else key) == entry.id]
+        return {
+            "priority": entry.priority if isinstance(self.sampler, jxr.Prioritized) else 1,
+            "probability": sum(own),
+            "age": self.rings[entry.env][::-1].index(entry),
+            "env": entry.env,
+        }
+
+    def summary(self):
+        """What it holds beyond `Stats`."""
+        held = self.held.values()
+        episodes = len({(entry.env, entry.episode) for entry in held})
+        figures = {"drawable": len(self.drawable()), "episodes": episodes}
+        figures["mean_episode_length"] = len(held) / max(episodes, 1)
+        if isinstance(self.sampler, jxr.Prioritized):
+            ordered = sorted(entry.priority for entry in held) or [0]
+            percents = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
+            for name, percent in percents.items():
+                rank = max(math.ceil(len(ordered) * percent / 100), 1)
+                figures[f"priority_{name}"] = ordered[rank - 1]
+        return figures
+
     def goals(self, entry, strategy):
         episode = self.episode(entry)
         if self.ranks:

@@ -47,8 +47,18 @@ def test_snippets(page, tmp_path, monkeypatch):
                 if missing is None or missing.startswith("jax"):
                     raise
                 pytest.skip(f"{missing} is not installed")
+        if page == "agents.md" and jax.device_count() >= 4:
+            check_dreamer_on_a_sharded_buffer(variables["fresh_first"], variables["rollout"])
     variables.clear()
     gc.collect()  # or what a snippet left open would warn during a later test
+
+
+def check_dreamer_on_a_sharded_buffer(fresh_first, rollout):
+    parts = {"view": jxr.Sequence(65, cross_episodes=True), "starts": jxr.Starts(length=65)}
+    buffer = jxr.Sharded(jxr.Buffer(800, 4, **parts), jax.sharding.Mesh(jax.devices()[:4], "data"))
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], rollout)), rollout)
+    batch, _ = fresh_first(buffer, state, jax.random.key(0), 140, 2)
+    assert batch.data["obs"][:3, 0].tolist() == [2000, 3000, 65] and batch.mask.all()
 
 
 def test_the_reference_lists_every_public_name():

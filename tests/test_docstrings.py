@@ -66,9 +66,10 @@ def test_its_example(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", ["gymnasium", "minari"])
+@pytest.mark.parametrize("adapter", ["gymnasium", "minari", "plot"])
 def test_an_adapters_examples(adapter, tmp_path, monkeypatch):
-    library = pytest.importorskip(adapter)
+    library = pytest.importorskip("matplotlib" if adapter == "plot" else adapter)
+    monkeypatch.chdir(tmp_path)
     if adapter == "minari":
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
         env = library.DataCollector(importlib.import_module("gymnasium").make("CartPole-v1"))

@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import jax
 import numpy as np
@@ -243,3 +244,118 @@ def test_gymnasiums_atari_wrappers(mode):
 
     env = gym.vector.SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make()
     check(env, lambda: env.get_attr("seen") if mode else [env.seen], count=250)
+
+
+def moves(steps, where, env=0):
+    kept = where[:, env]
+    return list(zip(steps.obs[kept, env].tolist(), steps.next_obs[kept, env].tolist(), strict=True))
+
+
+def test_supersuit():
+    supersuit, zoo = pytest.importorskip("supersuit"), pytest.importorskip("pettingzoo")
+
+    class Pair(zoo.ParallelEnv):
+        possible_agents, render_mode = ["a", "b"], None
+        metadata = {"name": "pair"}  # noqa: RUF012
+
+        def observation_space(self, agent):
+            return Clock.observation_space
+
+        def action_space(self, agent):
+            return Clock.action_space
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.time = list(self.possible_agents), 0
+            return dict.fromkeys(self.agents, 0), {name: {} for name in self.agents}
+
+        def step(self, actions):
+            self.time += 1
+            results = self.time, 1.0, self.time == 2, False
+            return *(dict.fromkeys("ab", x) for x in results), {"a": {}, "b": {}}
+
+    env = supersuit.pettingzoo_env_to_vec_env_v1(Pair())
+    for vector in env, supersuit.concat_vec_envs_v1(env, 2, base_class="gymnasium"):
+        collector = Collector(vector)
+        rows = [collector.step(np.zeros(vector.num_envs, int)) for _ in range(4)]
+        steps, where = jax.tree.map(lambda *x: np.stack(x), *rows)
+        assert moves(steps, where, -1) == [(0, 1), (1, 2), (0, 1), (1, 2)]
+        assert example_step(vector).obs.shape == ()
+
+
+class Batched(gym.Env):
+    """Like Isaac Lab: a plain `Env` that steps many, and resets each as its episode ends."""
+
+    num_envs, lengths = 2, np.array([2, 3])
+    observation_space = gym.spaces.MultiDiscrete([9, 9])
+    action_space = gym.spaces.MultiDiscrete([2, 2])
+
+    def __init__(self, gives_final=True):
+        self.gives_final = gives_final
+
+    def reset(self, seed=None, options=None):
+        self.time = np.zeros(2, int)
+        return self.time, {}
+
+    def step(self, action):
+        final = self.time + 1
+        self.time = final % self.lengths
+        info = {"final_obs": final} if self.gives_final else {}
+        return self.time, np.ones(2), self.time == 0, np.zeros(2, bool), info
+
+
+@pytest.mark.parametrize("has_single_spaces", [False, True])
+def test_a_batched_simulator_that_is_a_plain_env(has_single_spaces):
+    env = Batched()
+    if has_single_spaces:
+        env.single_observation_space = Clock.observation_space
+        env.single_action_space = Clock.action_space
+    collector, steps, where = collected(env := gym.wrappers.OrderEnforcing(env), 4)
+    assert collector.num_envs == 2 and example_step(env).obs.shape == ()
+    assert moves(steps, where, 0) == [(0, 1), (1, 2), (0, 1), (1, 2)]
+    assert moves(steps, where, 1) == [(0, 1), (1, 2), (2, 3), (0, 1)]
+
+
+def test_a_wrong_guess_of_the_mode_is_refused():
+    with pytest.raises(ValueError, match=r"that step paid a reward.*autoreset="):
+        collected(Batched(gives_final=False), 4)
+
+
+def test_an_environment_that_ignores_the_reset_mask():
+    collector = Collector(gym.make_vec("CartPole-v1", 3), seed=0)
+    collector.step([1, 1, 1])
+    with pytest.raises(ValueError, match=r"ignored reset_mask.*end_episodes"):
+        collector.reset(options={"reset_mask": [True, False, False]})
+    step, where = collector.step([1, 1, 1])
+    assert where.all() and np.abs(step.obs).max() <= 0.05  # all three start afresh
+
+
+@pytest.fixture
+def envpool():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")  # as it makes its spaces
+        yield pytest.importorskip("envpool")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [{"options": {"reset_mask": [0, 1, 0]}}, {"env_id": [1]}])
+def test_envpool(envpool, how):
+    collector = Collector(envpool.make_gymnasium("CartPole-v1", num_envs=3, seed=0))
+    rows = [collector.step(np.ones(3, int)) for _ in range(3)]
+    before, after = collector.obs, collector.reset(**how)
+    assert after.shape == (3, 4) and (after == before).all(1).tolist() == [True, False, True]
+    assert collector.obs_info["elapsed_step"].tolist() == [3, 0, 3]
+
+    rows = [collector.step(np.ones(3, int)) for _ in range(40)]
+    steps, where = jax.tree.map(lambda *x: np.stack(x), *rows)
+    assert (steps.obs[0] == after).all() and steps.terminated.sum() > 8
+    # In a real step, the cart moves by its speed times 0.02 s.
+    moved = np.isclose(
+        steps.next_obs[..., 0], steps.obs[..., 0] + 0.02 * steps.obs[..., 1], 0, 1e-6
+    )
+    assert (where == moved).all()
+
+
+@pytest.mark.slow
+def test_envpool_that_returns_only_some_environments(envpool):
+    with pytest.raises(ValueError, match="batch_size=2"):
+        Collector(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))

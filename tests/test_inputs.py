@@ -80,6 +80,9 @@ MISTAKES = {
     "Compact needs.*Transition": lambda: init({"x": 0}, storage=jxr.Compact()),
     "end_episodes needs.*Transition": lambda: jxr.Buffer(8).end_episodes(init(0)),
     "one flag.*no leading axes": lambda: init(batched(STEP, 4), view=jxr.Sequence(2)),
+    "'a' is a Stateful. Call sample on each": lambda: jxr.Mixture(
+        {"a": jxr.Stateful(jxr.Buffer(8), 0)}, {"a": 1}
+    ),
     "holds no arrays": lambda: init(None),
     r"example.extras is empty.*None": lambda: init(STEP._replace(extras=np.zeros(0))),
     r"step.obs should have shape \(4, 3\), got \(3,\). Add the environment axis": lambda: add(
@@ -175,6 +178,18 @@ MISTAKES = {
     "observations cannot be rewritten": lambda: rewrite(
         {"obs": np.ones((4, 3))}, storage=jxr.Compact()
     ),
+    r"Axis 1, of length 5.*agents": lambda: update(
+        sample(KEY, 4).index, jxr.sequence_priority(*np.ones((2, 4, 5, 3)))
+    ),
+    r"is a test_inputs.Transition.*jaxreplay.Transition": lambda: init(
+        collections.namedtuple("Transition", "obs")(0), view=jxr.NStep(2, 0.9)
+    ),
+    "terminated to be one flag, but it is a dict.*extras": lambda: init(
+        STEP._replace(terminated={"a": False, "b": False}), view=jxr.NStep(2, 0.9)
+    ),
+    "one RGB frame, and a frame is no stack(?!.*axis=2)": lambda: init(
+        STEP._replace(obs=np.ones((84, 84, 3)), next_obs=None), storage=jxr.Compact(3)
+    ),
     r"batch.mask\[:, burn_in:\]": lambda: jxr.sequence_priority(np.ones((2, 3)), np.ones((2, 5))),
 }
 
@@ -266,7 +281,8 @@ def test_vector_rewards_and_no_next_obs():
     steps = jxr.Transition(
         np.zeros(2), np.zeros(2), np.array([[1, 2], [4, 8]]), None, *np.zeros((2, 2))
     )
-    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    with pytest.warns(UserWarning, match="next_obs is None"):
+        state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
     data = buffer.sample(state, KEY, 1).data
     assert (data.reward.tolist(), data.discount.tolist(), data.next_obs) == ([[3, 6]], [0.25], None)
 

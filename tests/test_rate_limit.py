@@ -41,7 +41,7 @@ def test_one_side_can_always_go_on(parts):
     buffer = jxr.Buffer(12, 1, **WITHHOLDING[parts])
     for limit in LIMITS:
         replay, source = jxr.Stateful(buffer, EXAMPLE, limit=limit), Source(1, end=0.12, skip=0)
-        replay._advisor.rows_left = np.inf  # Compact is meant to evict here, and would warn
+        replay._advisor.left = np.inf  # these steps have gaps, and Compact is meant to evict
         added = sampled = 0
         step = jax.tree.map(lambda x: x[0], source.block(1)[0])
         while added < 60:

@@ -139,11 +139,20 @@ def test_any_slice_of_an_index_can_be_updated(rows):
     assert sharded.stats(state).stale_updates == 0
 
 
-def test_rows_moved_to_another_device_are_dropped_and_counted():
+def test_indices_can_be_moved_selected_between_and_joined():
     sharded, state = numbers()
-    index = jax.tree.map(lambda x: jnp.roll(x, 4), sharded.sample(state, KEY, 16).index)
-    stats = sharded.stats(sharded.update_priorities(state, index, np.full(16, 5.0)))
-    assert (stats.stale_updates, stats.max_priority) == (16, 1)
+    drawn, located = sharded.sample(state, KEY, 16), sharded.locate(state, np.arange(16))
+    pairs = (drawn.index, drawn.data), (located, sharded.read(state, located).data)
+    for combine in (
+        lambda a, _: jnp.roll(a, 4),
+        lambda a, b: jnp.where(np.arange(16) % 3 == 0, a, b),
+        lambda a, b: jnp.concatenate([a[:4], b[4:]]),
+    ):
+        index, data = jax.tree.map(combine, *pairs)
+        assert sharded.read(state, index).data.tolist() == data.tolist()
+        updated = sharded.update_priorities(state, index, data + 2)
+        assert_close(sharded.inspect(updated, index)["priority"], data + 2)
+    assert_close(sharded.inspect(state, drawn.index)["probability"], drawn.probability)
 
 
 @pytest.mark.parametrize("kind", first_quick([AxisType.Explicit, AxisType.Auto]))

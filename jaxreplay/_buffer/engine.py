@@ -30,6 +30,7 @@ class Call(NamedTuple):
     gives: Any  # how the results are joined: `State`, a `Split` or a tuple of those
     whole: int  # how many of the last arguments every shard gets undivided
     static: dict[str, Any]
+    drawn: tuple[int, ...] | None = None  # of the index, if it takes one
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,8 @@ def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
             It may be any pytree that holds states.
 
     Returns:
-        A sentence for each copied array of 64 KiB or more. It is empty if all is in place.
+        A sentence for each copied array of 64 KiB or more. It is empty if all is in place, and
+        says so if it cannot tell.
 
     Examples:
         >>> buffer = jxr.Buffer(100_000)
@@ -47,11 +48,16 @@ def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
     states = [x for x in jax.tree.leaves(state, _is_state) if _is_state(x)]
     if not states:
         raise TypeError(f"state must be a buffer's state, got a {type(state).__name__}.")
+    if not (text := compiled.as_text()):
+        return [
+            "find_copies cannot tell what is copied, because this backend does not show the "
+            "compiled program's text. Compile the same function for the CPU, and check that."
+        ]
     arrays: dict[tuple[str, int], dict[str, int]] = {}
     for part, leaf, size in (array for x in states for array in _large_arrays(x)):
         arrays.setdefault((xla_name(leaf.dtype), size), {})[part] = size * leaf.dtype.itemsize
     # A copy in a loop is the one that costs, so it comes last and wins.
-    found = {x[:2]: x for x in sorted(copies(compiled.as_text() or ""), key=lambda x: x[2:])}
+    found = {x[:2]: x for x in sorted(copies(text), key=lambda x: x[2:])}
     memory: Any = compiled.memory_analysis()
     return [
         f"An array of {' or of '.join(parts)} ({max(parts.values()) / 1e6:,.1f} MB) is copied "

@@ -1,18 +1,22 @@
 """The public methods of `Buffer` and `Sharded`. Each gives one operation its signature and docs."""
 
+import dataclasses
 from types import EllipsisType
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from jaxreplay._buffer import reading, stats, writing
+from jaxreplay._buffer import looking, reading, stats, writing
 from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.operation import as_arrays
+from jaxreplay._ops.dtypes import MOST
+from jaxreplay._ops.warn import warn
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.settings import check_part, whole
+from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
 from jaxreplay._samplers.uniform import Uniform
@@ -32,7 +36,9 @@ class Methods:
             >>> print(buffer.size(state))
             0
         """
-        return _init(self, checks.numeric(example, "example"))
+        state: State = _init(self, as_example(example))
+        warn_of_view(engine_of(self).parts.view, state)
+        return state
 
     def add(
         self,
@@ -112,8 +118,11 @@ class Methods:
         """
         key = checks.key(key, "sample(state, key, batch_size)")
         shape, changes = checks.batch_shape(batch_size, beta), overrides(view, sampler)
-        sampler = changes.pop("sampler", None)  # the buffer's own sampler still shapes the state
-        return reading.sample(self, state, key, beta, sampler, changes=changes, shape=shape)
+        batch = draw(self, state, key, shape, beta, changes)
+        warn_of_view(changes.get("view"), state)
+        if state.layout.value.devices is None:
+            return batch
+        return batch._replace(index=dataclasses.replace(batch.index, drawn=shape))
 
     def update_priorities(
         self, state: State, index: Index, priority: Numbers, where: Numbers | None = None
@@ -194,6 +203,42 @@ class Methods:
         """
         return stats.stats(self, state)
 
+    def summary(self, state: State) -> dict[str, Array]:
+        """Returns a flat dict of scalars, for any logger. It reads the whole buffer.
+
+        It holds the fields of `Stats` that apply, and `drawable`, how many steps can be drawn.
+        For `Transition`s, `episodes` and `mean_episode_length` count what is held of each episode,
+        also of those that are still open or partly overwritten. Under `Prioritized`, the held
+        steps' priorities are `priority_min`, `_p10`, `_median`, `_p90`, `_p99` and `_max`.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, delay=1)
+            >>> summary = buffer.summary(buffer.extend(buffer.init(0), np.arange(3)))
+            >>> print(summary["size"], summary["drawable"])
+            3 2
+        """
+        return looking.summary(self, state)
+
+    def inspect(self, state: State, index: Index) -> dict[str, Array]:
+        """Returns what the buffer knows of these steps, as a dict of arrays shaped like the index.
+
+        | Key | Holds | If the step is not held |
+        | --- | --- | --- |
+        | `priority` | The magnitude last set, up to rounding. It is 1 under `Uniform`, \
+`GoalRanking` and `alpha=0`. | 0 |
+        | `probability` | That one draw picks the step, so 0 while it cannot be drawn. | 0 |
+        | `age` | How many steps its ring has been given since. | -1 |
+        | `env` | Whose ring holds it. | -1 |
+
+        Examples:
+            >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized(alpha=1.0))
+            >>> state = buffer.extend(buffer.init(0), np.arange(2), priority=[1.0, 3.0])
+            >>> found = buffer.inspect(state, buffer.locate(state, [0, 1, 2]))
+            >>> print(found["probability"].round(2), found["age"])
+            [0.25 0.75 0.  ] [ 1  0 -1]
+        """
+        return looking.inspect(self, state, index)
+
     def locate(self, state: State, position: Numbers, env: Numbers | None = None) -> Index:
         """Find steps by their position.
 
@@ -250,7 +295,9 @@ class Methods:
             [3 0] [ True False]
         """
         key = None if key is None else checks.key(key, "read(..., key=)")
-        return reading.read(self, state, index, key, changes=overrides(view))
+        batch: Batch = reading.read(self, state, index, key, changes=(changes := overrides(view)))
+        warn_of_view(changes.get("view"), state)
+        return batch
 
     def rewrite(
         self, state: State, index: Index, values: PyTree, where: Numbers | None = None
@@ -289,7 +336,7 @@ class Methods:
             >>> print(steps, buffer.size(state))
             [2 3 4] 1
         """
-        return writing.pop(self, state, length=whole("length", length, 1))
+        return writing.pop(self, state, length=whole("length", length, 1, MOST))
 
     def can_add(self, state: State, time: ArrayLike = 1) -> Array:
         """Returns whether `time` more steps fit in every ring without any leaving.
@@ -316,6 +363,35 @@ def overrides(view: ViewChoice, sampler: Uniform | None = None) -> dict[str, Any
         check_part("sample's sampler", sampler, Uniform, expected)
         given["sampler"] = sampler
     return given
+
+
+def draw(
+    buffer: Methods,
+    state: State,
+    key: Any,
+    shape: tuple[int, ...],
+    beta: Any,
+    given: dict[str, Any],
+) -> Batch:
+    """`sample`, for checked arguments and the `overrides` that were `given`."""
+    changes = dict(given)
+    sampler = changes.pop("sampler", None)  # the buffer's own sampler still shapes the state
+    return reading.sample(buffer, state, key, beta, sampler, changes=changes, shape=shape)
+
+
+def warn_of_view(view: View | None, state: State) -> None:
+    for sentence in view.doubts(state.layout.value.spec.step).values() if view else ():
+        warn(sentence)
+
+
+def as_example(example: PyTree) -> PyTree:
+    return jax.tree.map(checks.detached, checks.numeric(example, "example"))
+
+
+def spec_of(buffer: Methods, example: PyTree) -> Spec:
+    """What `init` would make of an example. This takes no memory, and gives no warning."""
+    spec: Spec = jax.eval_shape(_init, buffer, as_example(example)).layout.value.spec
+    return spec
 
 
 @jax.jit

@@ -56,6 +56,11 @@ class Mixture:
         checks.instance("buffers", self.buffers, Mapping, "a dict of buffers")
         self._check_keys("shares", self.shares)
         for name, buffer in self.buffers.items():
+            if hasattr(type(buffer), "state"):
+                raise TypeError(
+                    f"A Mixture's members are Buffers or Sharded buffers, but {name!r} is a "
+                    "Stateful. Call sample on each Stateful, and join the batches' data."
+                )
             engine_of(buffer)
             if isinstance(self.shares[name], jax.core.Tracer):
                 raise TypeError(
@@ -107,7 +112,7 @@ class Mixture:
             7.0
         """
         self.source(index)
-        return _update(self, self._check_keys("states", states), index, detached(priority))
+        return _update(self, self._check_keys("states", states), index, checks.amounts(priority))
 
     def can_sample(self, states: Mapping[Any, State], min_size: ArrayLike = 1) -> Array:
         """Returns whether every member has at least `min_size` steps that can be drawn.

@@ -20,6 +20,9 @@ _CHECKS: dict[str, Callable[[Spec, Any], Any]] = {
     "steps": lambda spec, steps: spec.from_host(checks.numeric(steps)),
     "values": lambda spec, values: spec.from_host(checks.numeric(values, "values")),
     "index": lambda _, index: checks.index(index),
+    "where": lambda _, where: checks.flags(where),
+    **dict.fromkeys(("priority", "min_size", "time"), lambda _, x: checks.amounts(x)),
+    **dict.fromkeys(("position", "env"), lambda _, x: checks.places(x)),
 }
 
 
@@ -48,12 +51,14 @@ class Operation:
         self.writes = State in jax.tree.leaves(self.gives)
         run: Any = functools.partial(self._run)
         run.__name__ = self.function.__name__  # for JAX's errors and profiles
-        self._compiled = jax.jit(run, static_argnames=signature.kwonlyargs)
+        self._compiled = jax.jit(run, static_argnames=["drawn", *signature.kwonlyargs])
 
     def __call__(
         self, buffer: Any, state: State, *arguments: Any, changes: Any = None, **static: Any
     ) -> Any:
         checks.instance("state", state, State, "what init or add returned")
+        if self.takes is Split.ROWS and (drawn := getattr(arguments[0], "drawn", None)):
+            static["drawn"] = drawn  # it would be lost on the way into `jit`
         arguments = self.checked(state.layout.value.spec, arguments)
         return self._compiled(buffer, state, arguments, changes or {}, **static)
 
@@ -65,10 +70,10 @@ class Operation:
         )
 
     def _run(self, buffer: Any, state: State, arguments: Any, changes: Any, **static: Any) -> Any:
-        engine = engine_of(buffer)
+        engine, drawn = engine_of(buffer), static.pop("drawn", None)
         parts = dataclasses.replace(engine.parts, **self.changes, **changes)
         parts.check_view()
-        call = Call(self.function, self.takes, self.gives, self.names.count("key"), static)
+        call = Call(self.function, self.takes, self.gives, self.names.count("key"), static, drawn)
         result = dataclasses.replace(engine, parts=parts).run(call, state, *as_arrays(arguments))
         return self.finish(result, *arguments)
 

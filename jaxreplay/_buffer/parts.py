@@ -3,6 +3,7 @@
 import dataclasses
 
 from jaxreplay._goals.hindsight import Hindsight
+from jaxreplay._ops.warn import warn
 from jaxreplay._ring import checks
 from jaxreplay._ring.drawable import Drawable
 from jaxreplay._ring.peers import Peers
@@ -78,6 +79,14 @@ class Parts:
                 "holds. Lower its length, or raise the capacity."
             )
         self.sampler.check(self.hindsight, self.starts)
+        lag, stride = max(self.delay, self.starts.length - 1), self.starts.stride or 1
+        if self.length - lag < stride:
+            warn(
+                f"Each environment's ring holds {self.length} steps, of which {self.length - lag} "
+                f"are old enough to be drawn, but {self.starts} allows only one in {stride}. So "
+                "often nothing can be drawn. Raise the capacity until a ring holds at least "
+                f"{lag + stride} steps, or lower the stride."
+            )
 
     def check(self, state: State) -> None:
         checks.instance("state", state, State, "what init or add returned")

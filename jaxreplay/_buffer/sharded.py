@@ -24,8 +24,8 @@ class Sharded(Methods):
     environments and draws its share of a batch, and only scalars cross devices. Weights make up
     for unequal shards, so use them with `Uniform` too. An empty shard's rows are masked.
 
-    Keep a whole batch's index in its order, or reorder it by `index[rows]`. Rows that
-    `jax.tree.map` moves into another device's share count as not held.
+    An index that comes straight from `sample` is used where it lies. Any other works too, but is
+    sent to every device.
 
     Attributes:
         buffer: The settings. `num_envs` must divide by the size of the axis.

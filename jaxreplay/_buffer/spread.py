@@ -57,7 +57,7 @@ class Spread(Engine):
         local = function = functools.partial(call.function, **call.static)
         if call.takes is Split.ROWS:
             # Rows that were drawn on a device are handled there. Any others go to all devices.
-            spec = self._home(arguments[0])
+            spec = self._home(arguments[0], call.drawn)
             out = P(self.axis) if call.gives is State else spec
             local = functools.partial(
                 _everywhere if spec == P() else _at_home, function, call.whole
@@ -79,19 +79,13 @@ class Spread(Engine):
             return function(parts, state, key, *rest, shape=rows)
 
         inputs = [(x, P()) for x in arguments]
-        batch = self._on_state(local, state, inputs, self._along(len(shape) - 1))
-        return batch._replace(index=dataclasses.replace(batch.index, drawn=shape))
+        return self._on_state(local, state, inputs, self._along(len(shape) - 1))
 
     def _along(self, axis: int) -> P:
         return P(*[None] * axis, self.axis)
 
-    def _home(self, index: Index) -> P:
-        drawn = index.drawn
-        if drawn and index.shape[: len(drawn)] == drawn:
-            return self._along(len(drawn) - 1)
-        if drawn and index.shape[:1] == drawn[-1:] and drawn[-1] not in drawn[:-1]:
-            return self._along(0)  # one minibatch, as `scan` hands them out
-        return P()
+    def _home(self, index: Index, drawn: tuple[int, ...] | None) -> P:
+        return self._along(len(drawn) - 1) if drawn and index.shape[: len(drawn)] == drawn else P()
 
     @contextlib.contextmanager
     def _global_errors(self, function: Any, state: State, *arguments: Any) -> Iterator[None]:

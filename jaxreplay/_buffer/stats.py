@@ -1,15 +1,13 @@
 """The operations that count. Each sums over all shards itself, so all return the same."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._buffer import reading
-from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.operation import operation
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.arrays import count, nonzero
+from jaxreplay._ops.dtypes import rounded_up
 from jaxreplay._ring.peers import Peers
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, PyTree, Stats, Transition
@@ -22,12 +20,12 @@ def size(parts: Parts, state: State) -> Array:
 
 @operation()
 def can_sample(parts: Parts, state: State, min_size: Array) -> Array:
-    return _drawable(parts, state) >= jnp.ceil(min_size).astype(jnp.int32)
+    return drawable(parts, state) >= rounded_up(min_size)
 
 
 @operation()
 def can_add(parts: Parts, state: State, time: Array) -> Array:
-    return parts.peers.all(parts.storage.room(state.storage, state.ring) >= time.astype(jnp.int32))
+    return parts.peers.all(parts.storage.room(state.storage, state.ring) >= rounded_up(time))
 
 
 @operation()
@@ -38,7 +36,7 @@ def stats(parts: Parts, state: State) -> Stats:
     if (masses := parts.sampler.masses(state.sampler)) is not None:
         effective = _effective_size(masses, peers)
     else:
-        effective = _drawable(parts, state).astype(jnp.float32)
+        effective = drawable(parts, state).astype(jnp.float32)
     nonfinite, stale = peers.sum(state.dropped.as_float())
     return Stats(
         size=size.function(parts, state),
@@ -52,19 +50,21 @@ def stats(parts: Parts, state: State) -> Stats:
     )
 
 
-def shortfall(buffer: Any, state: State) -> str | None:
-    """Why the buffer holds less than its capacity, if its storage has run out of room."""
-    parts = engine_of(buffer).parts
-    return parts.storage.explain(jax.device_get(_crowding(buffer, state)), parts.length)
+@operation()
+def has_mass(parts: Parts, state: State) -> Array:
+    """Whether a batch would have a real row. With `epsilon=0`, drawable steps may have no mass."""
+    if (masses := parts.sampler.masses(state.sampler)) is None:
+        return drawable(parts, state) > 0
+    return parts.peers.max(masses.max()) > 0
 
 
 @operation()
-def _crowding(parts: Parts, state: State) -> dict[str, Array]:
+def crowding(parts: Parts, state: State) -> dict[str, Array]:
     figures = parts.storage.shortfall(state.storage, state.ring)
     return jax.tree.map(parts.peers.sum, figures)
 
 
-def _drawable(parts: Parts, state: State) -> Array:
+def drawable(parts: Parts, state: State) -> Array:
     counts = parts.sampler.counts(state.sampler, parts.drawable(state))
     return parts.peers.sum(jnp.sum(counts, dtype=jnp.int32))
 

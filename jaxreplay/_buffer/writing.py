@@ -13,9 +13,10 @@ from jaxreplay._ops.counter import Counter
 from jaxreplay._ops.static import static
 from jaxreplay._ring import checks
 from jaxreplay._ring.drawable import Change, Drawable
+from jaxreplay._ring.flags import FLAGS, check_episodic, ends
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.ring import Ring, Write
-from jaxreplay._ring.spec import FLAGS, Spec, check_episodic
+from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import Layout, State
 from jaxreplay._ring.types import Array, PyTree, Transition
@@ -75,9 +76,9 @@ def _add(
         lambda x: x.reshape(time, parts.envs, *x.shape[len(axes) :]), (steps, where, priority)
     )
     assert where is not None
-    ends = steps.terminated | steps.truncated if state.ring.episodes else None
+    last = ends(steps, where.shape) if state.ring.episodes else None
     # An earlier update may still be reading the ring, so this write waits for its result.
-    ring, write = state.ring.advance(where, ends, (steps, priority, state.sampler))
+    ring, write = state.ring.advance(where, last, (steps, priority, state.sampler))
     storage = parts.storage.write(state.storage, steps, write)
     if priority is not None and parts.sampler.takes_priorities:
         priority = magnitude(priority)
@@ -114,11 +115,11 @@ def end_episodes(parts: Parts, state: State, where: Given) -> State:
     check_episodic(state.layout.value.spec.step, "end_episodes")
     slot = state.ring.newest
     newest = reading.stored(parts, state, slot)
-    is_open = (slot < 0) | ~(newest.terminated | newest.truncated)
+    is_open = (slot < 0) | ~ends(newest, slot.shape)
     ended = checks.mask(where, parts.axes).reshape(-1) & is_open
     drawable = parts.drawable(state).end_episodes(ended)
     sampler = parts.sampler.end_episodes(state.sampler, drawable, ended, state.largest)
-    flag = {"step.truncated": jnp.ones_like(ended)}
+    flag = {"step.truncated": jnp.ones_like(newest.truncated)}
     storage = parts.storage.rewrite(state.storage, jnp.where(ended, slot, NOWHERE), flag)
     return _with(state, drawable)._replace(storage=storage, sampler=sampler)
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.methods import spec_of
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint import blocks, folder, logical, manifest
 from jaxreplay._checkpoint.processes import to_host
@@ -129,7 +130,7 @@ def _write(
 
 def _read(path: Path, saved: dict[str, Any], buffer: Buffer | Sharded, example: PyTree) -> State:
     run = Runner(buffer, tuple(saved["stack"]))
-    spec = jax.eval_shape(buffer.init, example).layout.value.spec
+    spec = spec_of(buffer, example)
     manifest.compare(path, saved, manifest.describe(run.parts, spec))
     state = run(logical.begin, donate=True)(run.init(example), manifest.to_counts(saved, run.parts))
     kinds = jax.eval_shape(run(logical.tables), state)

@@ -12,6 +12,7 @@ from jax import lax
 from jaxreplay._buffer import reading
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.static import Static, static
+from jaxreplay._ring.flags import ends
 from jaxreplay._ring.ring import Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.spec import named_leaves
@@ -78,8 +79,8 @@ def settle(parts: Parts, state: State) -> State:
     slot = ring.oldest(ring.length)
     if ring.episodes is not None:
         steps, held = reading.stored(parts, state, slot), slot >= 0
-        ends = held & (steps.terminated | steps.truncated)
-        ring = ring.record_episodes(Write(held, ring.age(slot), slot, ends))
+        last = held & ends(steps, slot.shape)
+        ring = ring.record_episodes(Write(held, ring.age(slot), slot, last))
     drawable = parts.drawable(state._replace(ring=ring))
     drawable, _ = drawable.judge(jnp.where(ring.age(slot) >= drawable.lag, slot, -1))
     return state._replace(ring=ring, queue=drawable.queue)

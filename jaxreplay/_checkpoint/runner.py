@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer.engine import Call, Split, engine_of
-from jaxreplay._buffer.methods import Methods
+from jaxreplay._buffer.methods import Methods, as_example
 from jaxreplay._buffer.spread import Spread
 from jaxreplay._checkpoint import logical
 from jaxreplay._ring.state import State
@@ -35,6 +35,7 @@ class Runner:
         return functools.partial(compiled, function, table, self.stack, donate, self.buffer)
 
     def init(self, example: PyTree) -> Any:
+        example = as_example(example)
         init: Any = self.buffer.init
         if not self.stack:
             return init(example)

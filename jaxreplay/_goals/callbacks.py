@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._ring.flags import is_one_number
 from jaxreplay._ring.spec import cast, named_leaves
 from jaxreplay._ring.types import PyTree
 
@@ -36,6 +37,12 @@ def call(name: str, callback: Callable[..., Any], *arguments: Any) -> Any:
 
 def fit(name: str, result: PyTree, stored: PyTree) -> PyTree:
     """Check a callback's result against what it replaces, and give it that dtype."""
+    if (
+        is_one_number(stored)
+        and isinstance(result, jax.Array | int | float)
+        and not jnp.ndim(result)
+    ):
+        result = jnp.reshape(result, stored.shape)  # a reward or a flag may be stored as [1]
     shapes = [jax.tree.map(jnp.shape, x) for x in (result, stored)]
     if shapes[0] != shapes[1]:
         raise ValueError(

@@ -123,7 +123,7 @@ class Hindsight:
         # New terminals split the episode; keep the part that holds the drawn step.
         before, after = window.extent(0)
         offsets = jnp.arange(-reach[0], reach[1], dtype=jnp.int32)
-        terminal = jax.vmap(read)(offsets).terminated
+        terminal = jax.vmap(read)(offsets).terminated.reshape(offsets.shape)
         after = jnp.min(jnp.where(terminal & (offsets >= 0), jnp.minimum(offsets, after), after))
         before = jnp.min(jnp.where(terminal & (offsets < 0), jnp.minimum(~offsets, before), before))
         return window._replace(read=read, extent=lambda offset: (before + offset, after - offset))
@@ -141,8 +141,8 @@ class Hindsight:
         flag = call("terminated_fn", self.terminated_fn, *arguments)
         flag = jax.tree.map(lambda x: jnp.asarray(x).astype(bool), flag)
         terminated = fit("terminated_fn", flag, step.terminated)
-        truncated = step.truncated | (step.terminated & ~terminated)
-        return step._replace(terminated=terminated, truncated=truncated)
+        undone = (step.terminated & ~terminated).reshape(step.truncated.shape)
+        return step._replace(terminated=terminated, truncated=step.truncated | undone)
 
     def _achieved(self, obs: PyTree) -> PyTree:
         if self.get_achieved is not None:

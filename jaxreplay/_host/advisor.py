@@ -1,51 +1,89 @@
-"""Decides when to look for a user's mistakes, and warns of them."""
+"""Decides when to run `diagnose`'s checks on recent steps, and warns of what they find."""
 
 import math
-import warnings
-from collections.abc import Callable
-from typing import Any
 
-from jaxreplay._buffer.parts import Parts
-from jaxreplay._host.intake import can_read
-from jaxreplay._host.watch import Watch
-from jaxreplay._ring.types import PyTree
+from jaxreplay._buffer.diagnosis import Examiner
+from jaxreplay._ops.warn import warn
+from jaxreplay._views.base import View
+
+_EARLY = 4096  # steps; until this many have come, every `extend` is checked
+_STEPS, _BYTES = 2**14, 2**27  # the most that one check reads, unless that is under `_EARLY` steps
+
+
+class Watch:
+    """What a pickle keeps. The defaults stand in where an earlier release's has other fields."""
+
+    told: frozenset[str] = frozenset()  # the kinds of fault that were warned of
+    rows = 0  # how many had been added at the last check
 
 
 class Advisor:
-    """The caller holds the lock. `shortfall` says why the storage holds too little, if it does."""
+    """The caller holds the lock, and counts `left` down by each row of steps that it adds.
 
-    def __init__(self, watch: Watch, parts: Parts, shortfall: Callable[[], str | None]) -> None:
-        self.watch, self.shortfall, self.is_watching = watch, shortfall, False
-        self.rows_left = self.interval = parts.length // 8 if parts.storage.can_evict else math.inf
-        self.is_active = True  # until there is nothing left to look for
+    A check sends the waiting writes to the state, which a `sample` does anyway. So once `left`
+    reaches 0 the next `sample` checks, and an `add` does only if no `sample` comes in time.
+    """
 
-    def added(self, step: PyTree, where: Any, is_on_host: bool) -> None:
-        self.is_active = bool(self.watch.evidence) or self.rows_left < math.inf
-        self.rows_left -= 1
-        if self.rows_left <= 0:
-            self._check_room()
-        # A signal's handler may add while a step is being looked at. Its step is passed over.
-        if not self.watch.evidence or self.is_watching:
-            return
-        # Reading a step back from a device waits for it, so only the first such steps are read.
-        if is_on_host or (self.watch.studies and can_read((step, where))):
-            try:
-                self.is_watching = True
-                warning = self.watch.see(step, where)
-            finally:
-                self.is_watching = False
-            if warning:
-                warnings.warn(warning, stacklevel=3)
+    def __init__(self, watch: Watch, examiner: Examiner) -> None:
+        self.watch, self.examiner, self.envs = watch, examiner, examiner.parts.envs
+        self.steps = max(min(_BYTES // examiner.step_bytes, _STEPS), _EARLY)
+        self.steps_due, self.room_due = watch.rows + 16, watch.rows + self._room_interval
+        self.is_bulk = False  # whether the steps to check may lie further back than the newest
+        self._plan(watch.rows)
 
     def extended(self, rows: int) -> None:
-        if not self.is_watching:
-            self.watch.final.clear()
-        self.rows_left -= rows
-        if self.rows_left <= 0:
-            self._check_room()
+        if is_early := (self.due - self.left) * self.envs < _EARLY:
+            self.check_soon(is_bulk=rows * self.envs > self.steps)
+        self.left -= rows
+        if self.left <= self.overdue:
+            self.check(may_read=not is_early)
 
-    def _check_room(self) -> None:
-        warning = self.shortfall()
-        self.rows_left = math.inf if warning else self.interval
-        if warning:
-            warnings.warn(warning, stacklevel=4)
+    def check_soon(self, is_bulk: bool = True) -> None:
+        """Make the next `sample` check."""
+        self.is_bulk |= is_bulk
+        self._plan(self.due - self.left, soon=True)
+
+    def check(self, may_read: bool = True) -> None:
+        """Call this once `left` is 0 or less, after a `sample`; or `overdue`, after a write."""
+        rows, examiner = self.due - self.left, self.examiner
+        reads, measures = may_read and rows >= self.steps_due, rows >= self.room_due
+        # The next check is planned first, so a handler's calls do not start one inside this one.
+        if reads:  # ever more rarely, so that a long run spends under 1% of its time here
+            pause = rows // 4 if rows * self.envs < _EARLY else rows
+            self.steps_due = rows + max(min(pause, 64 * self.steps // self.envs), 16)
+        if measures:
+            self.room_due = rows + self._room_interval
+        self._plan(rows)
+        found: dict[str, str] = {}
+        if reads:
+            most = max(self.steps // self.envs, 64)
+            is_bulk, self.is_bulk = self.is_bulk, False
+            for end in (-most, most) if is_bulk else (most,):
+                found |= examiner.in_steps(end, self.steps)
+        if measures and "room" not in self.watch.told and (sentence := examiner.shortfall()):
+            found["room"] = sentence
+        self._tell(found)
+
+    def look_at(self, view: View | None) -> None:
+        """For a view that one call was given. `init` has warned of the buffer's own."""
+        if view is not None:
+            self._tell(view.doubts(self.examiner.example))
+
+    def _tell(self, found: dict[str, str]) -> None:
+        for kind, sentence in found.items():
+            if kind not in self.watch.told:
+                self.watch.told |= {kind}
+                warn(sentence)
+
+    @property
+    def _room_interval(self) -> float:
+        parts = self.examiner.parts
+        return max(parts.length // 8, 1) if parts.storage.can_evict else math.inf
+
+    def _plan(self, rows: int, soon: bool = False) -> None:
+        if not self.examiner.reads_steps:
+            self.steps_due = 2**62
+        elif soon:
+            self.steps_due = rows
+        self.watch.rows, self.due = rows, int(min(self.steps_due, self.room_due))
+        self.left, self.overdue = self.due - rows, -min(8 + rows // 16, self._room_interval / 4)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.methods import draw
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._host.records import Group
 from jaxreplay._ops import inline
@@ -73,7 +74,7 @@ class Cycle(NamedTuple):
         def sample() -> Batch:
             assert self.kind
             beta = lax.bitcast_convert_type(words[-2], jnp.float32) if self.kind.has_beta else None
-            return self.buffer.sample(state, words[-4:-2], self.kind.shape, beta, **overrides)
+            return draw(self.buffer, state, words[-4:-2], self.kind.shape, beta, overrides)
 
         if is_inline:
             one = inline.undispatched(words[-1])

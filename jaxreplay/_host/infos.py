@@ -10,7 +10,7 @@ import numpy as np
 def final_key(info: Any) -> str | None:
     """Where an environment that has reset itself keeps the final observation."""
     dicts = info if isinstance(info, list) else [info]
-    keys = ("final_obs", "final_observation")
+    keys = "final_obs", "final_observation", "terminal_observation"
     return next((key for key in keys if any(x.get(key) is not None for x in dicts)), None)
 
 
@@ -51,3 +51,17 @@ def merge(mask: Any, new: Any, old: Any) -> Any:
         else:
             merged[key] = like
     return merged
+
+
+def spread(mask: Any, rows: Any, others: Any = None) -> Any:
+    """From `rows` for only the environments in `mask`, rows for all: the `others`', or zeros."""
+
+    def leaf(new: Any, old: Any = None) -> Any:
+        new = np.asarray(new)
+        if new.shape[:1] != (mask.sum(),):
+            return new
+        full = np.zeros((len(mask), *new.shape[1:]), new.dtype) if old is None else old.copy()
+        full[mask] = new
+        return full
+
+    return jax.tree.map(leaf, rows) if others is None else jax.tree.map(leaf, rows, others)

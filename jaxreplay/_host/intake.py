@@ -16,7 +16,7 @@ from jaxreplay._host.guard import SignalsHeld
 from jaxreplay._host.records import Record, chunks, form_of, recorder
 from jaxreplay._ops.dtypes import is_key
 from jaxreplay._ring import checks
-from jaxreplay._ring.spec import Spec, named_leaves
+from jaxreplay._ring.spec import Spec, named_leaves, native
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree
 
@@ -50,6 +50,8 @@ class Intake:
         call = is_add, arguments[1] is None, arguments[2] is None
         if (again := self.latest.get(call)) and (record := again(arguments)):
             return record
+        if is_add:
+            arguments = self.spec.matched(arguments[0]), *arguments[1:]
         leaves, structure = jax.tree.flatten(arguments)
         if self.is_sharded or (not self.on_host and _has_arrays(leaves)):
             return None
@@ -59,6 +61,7 @@ class Intake:
             return None
         except jax.errors.JaxRuntimeError:  # the transfer guard allows only this slower way
             arrays = list(map(np.asarray, jax.device_get(leaves)))
+        arrays = [x if x.dtype.isnative else native(x) for x in arrays]
         kind = is_add, structure, *map(_LAYOUT, arrays)
         if (write := self.recorders.get(kind)) is None:
             with SignalsHeld():  # an interrupt could leave JAX in the middle of a trace

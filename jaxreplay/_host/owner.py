@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.methods import draw
 from jaxreplay._buffer.operation import Operation
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._host.cycle import NO_DRAW, Cycle, Kind, Request
@@ -89,8 +90,8 @@ class Owner:
     def is_small(self, request: Request) -> bool:
         if (size := self.batch_bytes.get(kind := request.kind)) is None:
             key: Any = np.zeros(2, np.uint32)
-            sample = functools.partial(self.buffer.sample, key=key, batch_size=kind.shape)
-            batch = jax.eval_shape(sample, self.state, **request.overrides)
+            sample = functools.partial(draw, self.buffer, key=key, shape=kind.shape, beta=None)
+            batch = jax.eval_shape(sample, self.state, given=request.overrides)
             size = self.batch_bytes[kind] = sum(
                 x.size * x.dtype.itemsize for x in jax.tree.leaves(batch)
             )

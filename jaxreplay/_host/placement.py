@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
 from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.methods import spec_of
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._buffer.spread import Spread
 from jaxreplay._ops import devices
@@ -38,7 +39,7 @@ class Placement:
         """An empty state, whose memory is taken only on the device that will hold it."""
         if self.device is None:
             return buffer.init(example)
-        spec = jax.eval_shape(buffer.init, example).layout.value.spec
+        spec = spec_of(buffer, example)
         with jax.default_device(self.device):
             return self.hold(buffer, buffer.init(spec.unpack(spec.zeros())))
 

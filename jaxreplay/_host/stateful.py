@@ -10,14 +10,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxreplay._buffer import reading, stats, writing
+from jaxreplay._buffer import looking, reading, stats, writing
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.diagnosis import Examiner
 from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.methods import BatchSize, ViewChoice, overrides
 from jaxreplay._buffer.operation import Operation
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint.io import save
-from jaxreplay._host.advisor import Advisor
+from jaxreplay._host.advisor import Advisor, Watch
 from jaxreplay._host.delivery import Coming, Delivery, arrived
 from jaxreplay._host.drawer import Drawer
 from jaxreplay._host.guard import Guard
@@ -26,14 +27,16 @@ from jaxreplay._host.owner import Owner
 from jaxreplay._host.placement import Placement
 from jaxreplay._host.queue import Queue
 from jaxreplay._host.rate_limit import Gate, RateLimit
-from jaxreplay._host.watch import Watch
+from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring import checks
-from jaxreplay._ring.checks import Numbers, detached
+from jaxreplay._ring.checks import Numbers, amounts, flags
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.settings import check_part, whole
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
 from jaxreplay._samplers.uniform import Uniform
+
+_ASK_FIRST = "can_sample() says when it is ready."
 
 
 class Stateful:
@@ -44,7 +47,8 @@ class Stateful:
 
     If `add` returns, the step is stored exactly once, whatever is interrupted or raised later and
     however many threads and signal handlers call. Arguments may be reused or donated as soon as a
-    call returns.
+    call returns. Now and then it runs the checks of `diagnose` on its newest steps, and warns once
+    of each fault.
 
     Args:
         buffer: The `Buffer` or `Sharded` to wrap.
@@ -125,6 +129,7 @@ class Stateful:
             state = self._queue.owner.unshared(state)
             self._replace(self.buffer, self._placement.hold(self.buffer, state))
             self._gate.restart(self.__len__)
+            self._advisor.check_soon()
 
     @property
     def key(self) -> Array:
@@ -162,7 +167,7 @@ class Stateful:
             1
         """
         if where is not None or priority is not None:
-            where, priority = detached(where), detached(priority)
+            where, priority = flags(where), amounts(priority)
         record = self._intake.record(True, (step, priority, where))
         with self._lock:
             count = self._gate.admit(1, where, timeout) if self._gate.is_active else 0
@@ -172,8 +177,9 @@ class Stateful:
                 self._queue.put(record)
             if count:
                 self._gate.count(added=count)
-            if self._advisor.is_active:
-                self._advisor.added(step, where, record is not None)
+            (advisor := self._advisor).left -= 1
+            if advisor.left <= advisor.overdue:
+                advisor.check()
 
     def extend(
         self,
@@ -193,8 +199,8 @@ class Stateful:
             >>> len(replay)
             3
         """
-        where = detached(where)
-        blocks = self._intake.blocks(steps, where, detached(priority))
+        where = flags(where)
+        blocks = self._intake.blocks(steps, where, amounts(priority))
         rows = len(jax.tree.leaves(steps)[0]) if blocks else 0
         with self._lock:
             count = self._gate.admit(rows, where, timeout)
@@ -230,11 +236,13 @@ class Stateful:
         draw = functools.partial(self._draw, shape, beta, parts)
         with self._lock:
             batch = self._gate.sample(math.prod(shape), timeout, draw)
-        if batch is None:
-            why = "it is empty"
-            if size := len(self):
-                why = f"its {size} steps wait for the delay, a start or an episode's end"
-            raise ValueError(f"Cannot sample: {why}. Add steps until can_sample() is true.")
+            if parts:
+                self._advisor.look_at(parts.get("view"))
+            if self._advisor.left <= 0:
+                self._advisor.check()
+            if batch is None:
+                why = self._advisor.examiner.drought() or "it is empty. Add steps first."
+                raise ValueError(f"Cannot sample: {why[0].lower()}{why[1:]} {_ASK_FIRST}")
         return arrived(batch)
 
     def update_priorities(
@@ -251,7 +259,7 @@ class Stateful:
         """
         checks.instance("index", index, Index, "batch.index, or a slice of it")
         if where is not None or type(priority) is not np.ndarray:  # a record copies an array
-            priority, where = detached(priority), detached(where)
+            priority, where = amounts(priority), flags(where)
         arguments = index, priority, where
         if (record := self._intake.record(False, arguments)) is None:
             return self._call(writing.update_priorities, *arguments)
@@ -294,7 +302,7 @@ class Stateful:
             >>> print(replay.pop(2)[0], len(replay))
             [0 1] 1
         """
-        length = whole("length", length, 1)
+        length = whole("length", length, 1, MOST)
         with self._lock, self._guard():
             # Reading is what can run out of memory, so it comes first and donates nothing.
             steps, mask = jax.block_until_ready(self._fetch(reading.oldest, length=length))
@@ -317,6 +325,7 @@ class Stateful:
         with self._lock, self._guard():
             batch: Batch = self._fetch(reading.read, index, self.key, changes=overrides(view))
             self._drawer.advance()
+            self._advisor.look_at(overrides(view).get("view"))
             return batch
 
     def locate(self, position: Numbers, env: Numbers | None = None) -> Index:
@@ -379,6 +388,37 @@ class Stateful:
         """
         return self._call(stats.stats)
 
+    def summary(self) -> dict[str, float]:
+        """Returns the dict of `Buffer.summary`, as Python numbers.
+
+        Examples:
+            >>> jxr.Stateful(jxr.Buffer(4), 0).summary()["drawable"]
+            0
+        """
+        return {name: x.item() for name, x in jax.device_get(self._call(looking.summary)).items()}
+
+    def inspect(self, index: Index) -> dict[str, Array]:
+        """Returns each step's `priority`, `probability`, `age` and `env`, as `Buffer.inspect` does.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.extend(np.arange(3))
+            >>> print(replay.inspect(replay.locate([0, -1]))["age"])
+            [2 0]
+        """
+        return self._fetch(looking.inspect, index)
+
+    def diagnose(self) -> list[str]:
+        """Returns a sentence for each fault in what is held, as `jaxreplay.diagnose` does.
+
+        Other threads may go on adding while it reads.
+
+        Examples:
+            >>> jxr.Stateful(jxr.Buffer(4), 0).diagnose()
+            []
+        """
+        return self._advisor.examiner.everything()
+
     def __len__(self) -> int:
         return int(self._call(stats.size))
 
@@ -437,7 +477,8 @@ class Stateful:
             buffer, saved["opening"][0].hold(buffer, saved["state"]), count, *saved["opening"]
         )
         self._gate.adopt(balance)
-        self._advisor.watch, (self._delivery.shape, ahead) = watch, saved["ahead"]
+        self._advisor: Advisor = Advisor(watch, self._advisor.examiner)
+        self._delivery.shape, ahead = saved["ahead"]
         self._delivery.ahead.extend(map(self._delivery.now, ahead))
 
     def _open(
@@ -465,12 +506,12 @@ class Stateful:
         jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
         queue, spec, parts = self._queue, state.layout.value.spec, engine_of(buffer).parts
         is_alike = hasattr(self, "_intake") and spec == self._intake.spec
-        watch = self._advisor.watch if is_alike else Watch(spec.step, parts.num_envs)
+        watch = self._advisor.watch if is_alike else Watch()
         queue.owner.take(buffer, state)
         queue.records.clear()
         self._intake: Intake = Intake(buffer, state, queue.owner.platform == "cpu")
-        shortfall = self._guard.around(lambda: stats.shortfall(buffer, queue.state()))
-        self._advisor: Advisor = Advisor(watch, parts, shortfall)
+        run = functools.partial(_call_on, self._lock, self._guard, queue)
+        self._advisor = Advisor(watch, Examiner(parts, spec, run))
         self._drawer.forget()
         self._delivery.ahead.clear()
 
@@ -490,3 +531,9 @@ class Stateful:
                 return self._delivery.next(shape, lambda: self._drawer.draw(shape, beta, {}))
             batch = self._drawer.draw(shape, beta, parts and self._placement.bring(parts))
             return batch and self._delivery.now(batch)
+
+
+def _call_on(lock: Any, guard: Guard, queue: Queue, *call: Any, **static: Any) -> Any:
+    """`Stateful._call` for the advisor. As a method, it would keep a dropped buffer in memory."""
+    with lock, guard():
+        return queue.call(*call, **static)

@@ -5,7 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+MOST = 2**31 - 1  # the largest int32
+
+
+def saturated(integers: Any) -> Any:
+    """As int32, where one that does not fit becomes the nearest that does, and never wraps."""
+    if not isinstance(integers, Array):
+        return np.asarray(np.clip(np.asarray(integers, float), -MOST, MOST), np.int32)
+    if (limits := jnp.iinfo(integers.dtype)).max > MOST:
+        integers = jnp.clip(integers, max(limits.min, -MOST), MOST)
+    return integers.astype(jnp.int32)
+
+
+def rounded_up(number: Any) -> Array:
+    """Any number as int32. XLA's own conversion of a float already saturates."""
+    number = jnp.asarray(number)
+    if jnp.issubdtype(number.dtype, jnp.integer):
+        return saturated(number)
+    return jnp.ceil(number).astype(jnp.int32)
 
 
 def is_key(dtype: Any) -> bool:

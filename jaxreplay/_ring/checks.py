@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxreplay._ops.dtypes import is_key
+from jaxreplay._ops.dtypes import MOST, is_key, saturated
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.settings import check_range, whole
-from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.spec import Spec, native
 from jaxreplay._ring.types import Array, PyTree, Scalar
 
 Numbers = ArrayLike | Sequence[Any]
@@ -21,14 +21,42 @@ NOT_IN_JIT = "Stateful cannot be used inside jit or scan. Use the Buffer's metho
 
 
 def detached(value: Any) -> Any:
-    """A list as one array, and a NumPy array as a copy.
+    """A list as one array, and an array of NumPy or another library as a copy.
 
     JAX may read a NumPy array after the call has returned, when the caller is reusing it.
     """
     if isinstance(value, list | tuple):
         on_device = any(isinstance(x, jax.Array) for x in jax.tree.leaves(value))
-        return jnp.array(value) if on_device else np.array(value)
-    return value.copy() if isinstance(value, np.ndarray) else value
+        return jnp.array(value) if on_device else native(np.array(value))
+    if isinstance(value, jax.Array | np.generic) or not hasattr(value, "__array__"):
+        return value
+    return native(np.asarray(value))
+
+
+# Without x64, JAX keeps only the low 32 bits of a NumPy integer, and refuses a large Python one.
+# So these three take the place of `detached` where a number may be large.
+
+
+def amounts(value: Any) -> Any:
+    value = detached(value)
+    return np.asarray(value, float) if _overflows(value) else value
+
+
+def flags(value: Any) -> Any:
+    value = detached(value)
+    return np.asarray(value, bool) if _overflows(value) else value
+
+
+def places(value: Any) -> Any:
+    value = detached(value)
+    return saturated(value) if _overflows(value) else value
+
+
+def _overflows(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.integer):
+        is_wide = value.dtype.kind in "iuO" and value.dtype != np.int32
+        return is_wide and bool(np.any((value < -MOST) | (value > MOST)))
+    return isinstance(value, int) and abs(value) > MOST
 
 
 def numeric(tree: PyTree, root: str = "step") -> PyTree:
@@ -82,10 +110,16 @@ def mask(where: Array | None, axes: dict[str, int]) -> Array:
 
 def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
     if priority.shape not in (shape, (*shape, 1)):
+        fix = "Compute them from the batch that this index came with."
+        if priority.shape[: len(shape)] == shape:
+            fix = (
+                f"Axis {len(shape)}, of length {priority.shape[len(shape)]}, is one too many, so "
+                "reduce it. sequence_priority reduces only the last axis of its errors: if they "
+                "are [batch, time, agents], reshape them and the mask to [batch, -1] first."
+            )
         raise ValueError(
             f"update_priorities needs one priority per row of the index: shape {shape} or "
-            f"{(*shape, 1)}; got {priority.shape}. Reduce errors to one per row, for sequences "
-            "with jaxreplay.sequence_priority."
+            f"{(*shape, 1)}; got {priority.shape}. {fix}"
         )
     return priority.reshape(shape)
 
@@ -93,7 +127,7 @@ def priorities(priority: Array, shape: tuple[int, ...]) -> Array:
 def positions(name: str, value: Array) -> Array:
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must be whole numbers, got {value.dtype}. Cast it to int.")
-    return value.astype(jnp.int32)
+    return saturated(value)
 
 
 def rows(where: Array | None, shape: tuple[int, ...]) -> Array:
@@ -133,7 +167,10 @@ def batch_shape(batch_size: Any, beta: Scalar | None) -> tuple[int, ...]:
 def index(value: Any) -> Index:
     instance("index", value, Index, "batch.index, or a slice of it")
     if value.source is not None:
-        raise TypeError("This index comes from a Mixture. Pass it to that Mixture's methods.")
+        raise TypeError(
+            "This index comes from a Mixture, whose update_priorities and source take it. To read "
+            "or rewrite steps, draw them from their own buffer."
+        )
     return jax.tree.map(detached, value)
 
 

@@ -62,6 +62,12 @@ class Drawable(NamedTuple):
             return self.ring.slot(env, rank + self.lag)
         return self.queue.newest(self.ring, env, rank)
 
+    def rank(self, slot: Array) -> Array:
+        """How many drawable steps of its ring are newer than this drawable one."""
+        if self.queue is None:
+            return self.ring.age(slot) - self.lag
+        return self.queue.since(slot, self.ring.env(slot)) - 1
+
     def nth(self, rank: Array, counts: Array) -> Array:
         """Number the newest `counts` drawable steps of all rings in turn; return `rank`'s slot."""
         return self.newest(*split_rank(rank, counts))

@@ -4,19 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxreplay._ops.arrays import NOWHERE
+from jaxreplay._ops.dtypes import saturated
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Index:
     """A handle on stored steps, from `sample` or `locate`. Its fields are private.
 
     It is a pytree, and `index[...]`, `index.shape` and `len(index)` act on its rows as for an
-    array. It stays valid while more steps are added, and knows when its step has left.
+    array. `jax.tree.map` can select between indices, or join them. An index stays valid while
+    more steps are added, and knows when its step has left.
 
     Examples:
         >>> buffer = jxr.Buffer(4)
@@ -29,8 +31,9 @@ class Index:
     serial: Array  # the ring's clock when the step was added
     goal: Array | None = None  # steps ahead to a ranked goal; NOWHERE if the row kept its own
     source: Array | None = None  # which member of a Mixture
-    # Under Sharded, the shape that was drawn. It becomes None once rows may have left their device.
-    drawn: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    # Under Sharded, the shape that was drawn, while each row is still on the device that drew it.
+    # It is no part of the pytree, so whatever could move rows, as `jax.tree.map` can, drops it.
+    drawn: tuple[int, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,9 +58,11 @@ class Index:
             >>> print(buffer.read(state, window).data)
             [2 3]
         """
-        offset = jnp.array(offset)
-        if not jnp.issubdtype(offset.dtype, jnp.integer):
+        on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(offset))
+        offset = jnp.array(offset) if on_device else np.asarray(offset)
+        if not (jnp.issubdtype(offset.dtype, jnp.integer) or offset.dtype == object):
             raise TypeError(f"offset must be whole numbers, got {offset.dtype}. Cast it to int.")
+        offset = jnp.asarray(saturated(offset))
         shape = jnp.broadcast_shapes(self.shape, offset.shape)
         moved, offset = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (self, offset))
         return dataclasses.replace(
@@ -80,3 +85,6 @@ class Index:
 
     def __iter__(self) -> Iterator["Index"]:
         return (self[row] for row in range(len(self)))
+
+
+jax.tree_util.register_dataclass(Index, ["env", "serial", "goal", "source"], [], ["drawn"])

@@ -78,6 +78,11 @@ class Ring(NamedTuple):
         """`[envs]`: each ring's newest slot, or NOWHERE."""
         return self.by_age(jnp.zeros_like(self.head)[None])[0]
 
+    @property
+    def has_lost(self) -> Array:
+        """`[envs]`: whether any step has left."""
+        return (self.clock.high > 0) | (self.clock.low > self.size.astype(jnp.uint32))
+
     def env(self, slot: Array) -> Array:
         return lax.div(slot, jnp.int32(self.length))
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxreplay._ops.dtypes import MOST
+
 T = TypeVar("T")
 
 
@@ -28,7 +30,7 @@ def traced(*names: str) -> Callable[[type[T]], type[T]]:
                 value = getattr(self, name)
                 is_child = name in names or isinstance(value, Traced)
                 fixed.append(Traced if is_child else value)
-                children += [value] * is_child
+                children += [_for_jit(value)] if is_child else []
             return children, tuple(fixed)
 
         def unflatten(fixed: tuple[Any, ...], children: Any) -> Any:
@@ -44,9 +46,16 @@ def traced(*names: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-def whole(name: str, value: Any, low: int) -> int:
-    """Return `value` as an int of at least `low`. Whole floats such as `1e6` pass."""
-    if type(value) is int and value >= low:
+def _for_jit(value: Any) -> Any:
+    """`jit` would refuse or wrap a large integer, and misread an array in the other byte order."""
+    if type(value) is np.ndarray and not value.ndim:
+        value = value[()]
+    return float(value) if isinstance(value, int | np.integer) and value > MOST else value
+
+
+def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    """Return `value` as an int from `low` to `high`. Whole floats such as `1e6` pass."""
+    if type(value) is int and low <= value <= high:
         return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
@@ -61,13 +70,15 @@ def whole(name: str, value: Any, low: int) -> int:
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if value < low:
         raise ValueError(f"{name} must be at least {low}, got {value!r}.")
+    if value > high:
+        raise ValueError(f"{name} must be at most {high}, got {value!r}.")
     return operator.index(value)
 
 
-def settle_whole(config: Any, **lows: int) -> None:
+def settle_whole(config: Any, high: float = math.inf, /, **lows: int) -> None:
     """Check whole-number fields of a frozen dataclass and store them as ints."""
     for name, low in lows.items():
-        object.__setattr__(config, name, whole(name, getattr(config, name), low))
+        object.__setattr__(config, name, whole(name, getattr(config, name), low, high))
 
 
 def check_range(name: str, value: Any, high: float = math.inf, low: float = 0) -> None:

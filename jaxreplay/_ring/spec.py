@@ -9,13 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._ops.dtypes import from_plain, is_key, to_plain
+from jaxreplay._ring.flags import FLAGS, PER_AGENT
 from jaxreplay._ring.types import Array, PyTree, Transition
 
-FLAGS = "step.terminated", "step.truncated"
-_PER_AGENT = (
-    "For one flag per agent, keep those in extras, and let this one say whether the episode ended "
-    "for all."
-)
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
@@ -104,7 +100,7 @@ class Spec:
             if leaf.shape != expected:
                 fix = _shape_fix(leaf.shape, like.shape, axes)
                 if name in FLAGS and leaf.shape[:-1] == expected and leaf.shape[-1:] > (1,):
-                    fix = _PER_AGENT
+                    fix = PER_AGENT
                 if all(x.shape[:1] == (axes.get("num_envs"),) for x in self.leaves):
                     fix += " Or did the example given to init have that axis? It must not."
                 raise ValueError(f"{name} should have shape {expected}, got {leaf.shape}. {fix}")
@@ -137,10 +133,19 @@ class Spec:
                 return value
             array, (name, like) = np.asarray(value), self._by_path.get(_words(path), ("", None))
             if like is None or not can_cast(array.dtype, like.dtype):
-                return array.copy()
+                return native(array)
             return narrow(name, array, like.dtype)
 
-        return jax.tree.map_with_path(leaf, steps)
+        return jax.tree.map_with_path(leaf, self.matched(steps))
+
+    def matched(self, steps: PyTree) -> PyTree:
+        """Steps in the example's containers, if their leaves have its names, as in another dict."""
+        if jax.tree.structure(steps) == self.structure:
+            return steps
+        leaves = {_words(path): leaf for path, leaf in jax.tree.leaves_with_path(steps)}
+        if leaves.keys() != self._by_path.keys():
+            return steps
+        return jax.tree.unflatten(self.structure, map(leaves.get, self._by_path))
 
     def unpack(self, steps: PyTree) -> PyTree:
         return jax.tree.map(lambda x, like: from_plain(x, like.dtype), steps, self.step)
@@ -168,6 +173,11 @@ def can_cast(given: Any, stored: Any) -> bool:
     return _kind(given) <= _kind(stored)
 
 
+def native(array: Any) -> Any:
+    """A copy in this machine's byte order. JAX would read any other order as if it were that."""
+    return array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array.copy()
+
+
 def narrow(name: str, array: Any, dtype: Any) -> Any:
     """A copy of a NumPy array as `dtype`. It raises if that would change an integer."""
     if array.dtype.kind in "iuO" and dtype.kind in "iu" and array.dtype != dtype and array.size:
@@ -193,17 +203,3 @@ def cast(name: str, leaf: Array, dtype: Any) -> Array:
             f"Cast it yourself, or give init an example in which it is {leaf.dtype}."
         )
     return leaf if is_key(dtype) else leaf.astype(dtype)
-
-
-def check_episodic(step: PyTree, user: str) -> None:
-    if not isinstance(step, Transition):
-        raise TypeError(
-            f"{user} needs to know where episodes end, but the example is a "
-            f"{type(step).__name__}. Store steps as jaxreplay.Transition."
-        )
-    for name in ("terminated", "truncated"):
-        if (shape := getattr(getattr(step, name), "shape", None)) != ():
-            raise ValueError(
-                f"{user} needs example.{name} to be one flag, got shape {shape}. "
-                f"Give init one step of one environment, with no leading axes. {_PER_AGENT}"
-            )

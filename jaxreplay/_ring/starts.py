@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxreplay._ops.arrays import NOWHERE, put, running_count, take
+from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring.ring import Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.settings import settle_whole
@@ -37,7 +38,7 @@ class Starts:
     def __post_init__(self) -> None:
         settle_whole(self, length=1)
         if self.stride is not None:
-            settle_whole(self, stride=1)
+            settle_whole(self, MOST, stride=1)
 
 
 class Places(NamedTuple):
@@ -103,9 +104,10 @@ class Queue(NamedTuple):
             self.clock + through[-1].astype(jnp.uint32),
         )
 
-    def since(self, slot: Array) -> Array:
-        """`[envs]`: how many starts lie at or after each ring's `slot`, which has been judged."""
-        return (self.clock - take(self.earlier, slot)).astype(jnp.int32)
+    def since(self, slot: Array, env: Array | None = None) -> Array:
+        """How many starts lie at or after each judged `slot`. Without `env`, one for each ring."""
+        clock = self.clock if env is None else take(self.clock, env)
+        return (clock - take(self.earlier, slot)).astype(jnp.int32)
 
     def newest(self, ring: Ring, env: Array, rank: Array) -> Array:
         return take(self.slots, env * ring.length + (take(self.head, env) - 1 - rank) % ring.length)

@@ -1,9 +1,12 @@
+import math
 from typing import Any, NamedTuple
+
+import jax
 
 from jaxreplay._ops.counter import Counter
 from jaxreplay._ops.static import Static
 from jaxreplay._ring.ring import Ring
-from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.spec import Spec, named_leaves
 from jaxreplay._ring.starts import Places, Queue
 from jaxreplay._ring.types import Array
 
@@ -18,9 +21,11 @@ class Layout(NamedTuple):
 class State(NamedTuple):
     """A buffer's state: an immutable pytree of arrays. Its fields are private.
 
+    Its `repr` shows the settings that shaped it, the bytes that it takes, and a step's leaves.
+
     Examples:
         >>> jxr.Buffer(4).init(0)
-        State(1 rings of 4 steps, ...)
+        State(1 rings of 4 steps, ..., ... bytes; step: int32[])
     """
 
     layout: Static[Layout]
@@ -36,4 +41,11 @@ class State(NamedTuple):
         # A leaf may be anything, as in a tree of `vmap`'s axes.
         seeds = getattr(getattr(self.ring, "head", None), "shape", ())[:-1]
         stack = f"a stack of {' x '.join(map(str, seeds))}, each " if seeds else ""
-        return f"State({stack}{self.layout.value.maker})"
+        spec, maker, devices, _ = self.layout.value
+        shards = f"{devices} shards of " if devices else ""
+        arrays = [leaf for leaf in jax.tree.leaves(self) if hasattr(leaf, "dtype")]
+        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
+        fields = (
+            f"{name}: {x.dtype}{list(x.shape)}" for name, x in named_leaves(spec.step).items()
+        )
+        return f"State({stack}{shards}{maker}, {size:,} bytes; {', '.join(fields)})"

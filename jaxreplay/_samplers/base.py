@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._ops.arrays import put, take
+from jaxreplay._ops.arrays import nonzero, put, take
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ring.drawable import Change, Drawable
 from jaxreplay._ring.saved import Columns, Persistent, Saved
@@ -79,6 +79,25 @@ class Sampler(Persistent, abc.ABC):
     def counts(self, state: Any, drawable: Drawable) -> Array:
         """`[envs]`: how many steps it can draw."""
         return drawable.counts
+
+    def chances(self, state: Any, drawable: Drawable, slot: Array) -> Array:
+        """For held slots `[n]`: the probability that one draw from this shard picks each."""
+        counts = self.counts(state, drawable)
+        is_counted = drawable.rank(slot) < take(counts, drawable.ring.env(slot))
+        each = 1 / nonzero(counts.sum()).astype(jnp.float32)
+        return jnp.where((drawable.among(slot) >= 0) & is_counted, each, 0)
+
+    def priorities(self, state: Any, drawable: Drawable, slot: Array) -> Array | None:
+        """For held slots `[n]`: the priority last set, or `None` if a step has none of its own."""
+        return None
+
+    def waits_for(self, starts: Starts, ring_length: int) -> str:
+        """Why it can draw none of the steps that `delay` has released, and what to do."""
+        return (
+            f"{starts} allows none of them. Add steps until a ring holds one that it allows, with "
+            f"{starts.length - 1} more of its episode. If that never happens in a ring of "
+            f"{ring_length}, raise the capacity, or lower the stride or the length."
+        )
 
     def saved(self, state: Any, drawable: Drawable) -> dict[str, Saved]:
         """The tables of a checkpoint.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._ops.arrays import NOWHERE, after, nonzero, put, put_largest, take
+from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.segment_tree import SegmentTree
 from jaxreplay._ops.table import Table
@@ -87,7 +88,7 @@ class GoalRanking(Sampler):
     saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
 
     def __post_init__(self) -> None:
-        settle_whole(self, max_episode_length=1)
+        settle_whole(self, MOST, max_episode_length=1)
         for name in ("alpha", "goal_alpha", "epsilon"):
             check_range(name, getattr(self, name))
         check_range("beta", self.beta, 1)
@@ -224,6 +225,23 @@ class GoalRanking(Sampler):
 
     def masses(self, state: _State) -> Array:
         return state.tree.leaves
+
+    def chances(self, state: _State, drawable: Drawable, slot: Array) -> Array:
+        """Summed over the step's goals."""
+        ring, position = drawable.ring, take(state.position, slot)
+        first = ring.shift(slot, -position)
+        unset = self._pair_mass(take(state.initial_error, first))
+        by_step = self._steps(state.step_mass, ring, first, self._length(ring, first), unset)
+        own = jnp.take_along_axis(by_step, position[:, None], 1, mode="clip")[:, 0]
+        chance = state.tree.get(first) / nonzero(state.tree.root) * (own / nonzero(by_step.sum(1)))
+        return jnp.where(ring.older(slot) >= position, chance, 0)
+
+    def waits_for(self, starts: Starts, ring_length: int) -> str:
+        return (
+            "GoalRanking draws only from finished episodes whose first step is still held. Add "
+            "steps until an episode ends, or call end_episodes. If episodes are longer than a "
+            f"ring of {ring_length} steps, raise the capacity or lower max_episode_length."
+        )
 
     def saved(self, state: _State, drawable: Drawable) -> dict[str, Saved]:
         ring = drawable.ring

@@ -100,6 +100,14 @@ class Prioritized(Sampler):
     def masses(self, state: Masses) -> Array:
         return state.sums.leaves
 
+    def chances(self, state: Masses, drawable: Drawable, slot: Array) -> Array:
+        return state.sums.get(slot) / nonzero(state.sums.root)
+
+    def priorities(self, state: Masses, drawable: Drawable, slot: Array) -> Array:
+        alpha = jnp.float32(self.alpha)
+        priority = state.get(drawable, slot) ** (1 / nonzero(alpha)) - jnp.float32(self.epsilon)
+        return jnp.where(alpha > 0, jnp.clip(priority, 0, jnp.finfo(jnp.float32).max), 1)
+
     def saved(self, state: Masses, drawable: Drawable) -> dict[str, Saved]:
         table = Saved.per_step(
             drawable.ring,

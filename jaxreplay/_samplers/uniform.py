@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._ops.arrays import NOWHERE, delayed, nonzero, put, put_largest, take
+from jaxreplay._ops.dtypes import rounded_up
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ring.drawable import Drawable
 from jaxreplay._ring.settings import check_choice, check_range, traced
@@ -42,7 +43,7 @@ class Uniform(Sampler):
     def counts(self, state: None, drawable: Drawable) -> Array:
         if self.newest is None:
             return drawable.counts
-        newest = jnp.maximum(jnp.ceil(self.newest).astype(jnp.int32), 1)
+        newest = jnp.maximum(rounded_up(self.newest), 1)
         return jnp.minimum(
             drawable.counts, (newest - 1) // (len(drawable.counts) * drawable.peers.count) + 1
         )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jaxreplay._ops.arrays import NOWHERE, count
 from jaxreplay._ops.static import Static, static
+from jaxreplay._ring.flags import ends
 from jaxreplay._ring.ring import Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.settings import check_range, traced, whole
@@ -141,21 +142,20 @@ class Compact(Storage):
         return jnp.stack([ring.length - ring.size, *rooms]).min(0)
 
     def crowded(self, state: _State, ring: Ring) -> Array:
-        any_left = (ring.clock.high > 0) | (ring.clock.low > ring.size.astype(jnp.uint32))
-        return any_left & (ring.size < ring.length) & (self.room(state, ring) == 0)
+        return ring.has_lost & (ring.size < ring.length) & (self.room(state, ring) == 0)
 
     def shortfall(self, state: _State, ring: Ring) -> dict[str, Array]:
         crowded = self.crowded(state, ring)
         slots = ring.oldest(ring.length)
         steps, held = _REST.read(state.rest, ring, slots), (slots >= 0) & crowded[None]
-        ends = count(held & (steps.terminated | steps.truncated), 0)
+        ended = count(held & ends(steps, held.shape), 0)
         # Sliding stacks need a frame for each step, and a stack more for each episode.
         pools = zip(state.frames, self._needed(state, ring), strict=True)
-        unshared = [needed > ring.size + (ends + 2) * f.stack for f, needed in pools]
+        unshared = [needed > ring.size + (ended + 2) * f.stack for f, needed in pools]
         return {
             "rings": count(crowded),
             "steps": count(held),
-            "episodes": ends.sum(),
+            "episodes": ended.sum(),
             "unshared": count(crowded & jnp.stack(unshared).any(0)),
         }
 

@@ -76,6 +76,11 @@ def _checked(name: str, shape: tuple[int, ...], stack: int, axis: int) -> Stacki
             else "Give the axis along which the frames lie or, if only some leaves are stacked, "
             'say which: frame_stack={"pixels": 4, "joints": 1}.'
         )
+        if len(shape) == 3 and shape[2] == 3:
+            fix = (
+                "It looks like one RGB frame, and a frame is no stack: leave out frame_stack, or "
+                "stack frames with a wrapper first. If it does hold a stack, name that axis."
+            )
         verdict = "so probably not" if fits else "so not"
         raise ValueError(
             f"{name} has shape {shape}, {verdict} {stack} frames along axis {axis}. {fix}"

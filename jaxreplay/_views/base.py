@@ -16,6 +16,10 @@ class View(abc.ABC):
     def crosses_episodes(self) -> bool:
         return False
 
+    def doubts(self, example: PyTree) -> dict[str, str]:
+        """Sentences, by their kind, on what it can do with such steps but is probably not meant."""
+        return {}
+
     @abc.abstractmethod
     def reach(self, ring_length: int) -> tuple[int, int]:
         """The most steps that it reads before and after the drawn one. May refuse the ring."""

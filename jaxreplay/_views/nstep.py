@@ -1,12 +1,15 @@
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay._ops.arrays import expand
+from jaxreplay._ops.dtypes import MOST, rounded_up
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ring.flags import is_one_number
 from jaxreplay._ring.settings import check_choice, check_range, settle_whole, traced
-from jaxreplay._ring.types import Array, NStepTransition, Scalar
+from jaxreplay._ring.types import Array, NStepTransition, PyTree, Scalar
 from jaxreplay._ring.window import Window
 from jaxreplay._views.base import View
 
@@ -20,6 +23,9 @@ class NStep(View):
 
         reward = sum(gamma**k * rewards[k] for k in range(m))
         discount = gamma**m * (1 - terminated)
+
+    `discount` is shaped like `terminated`, so give that and the reward one shape. If steps have no
+    `next_obs`, the result has none, and nothing can be bootstrapped.
 
     Attributes:
         n: With at least the episode's length, `reward` is the Monte Carlo return.
@@ -44,23 +50,40 @@ class NStep(View):
     horizon: Scalar | None = None
 
     def __post_init__(self) -> None:
-        settle_whole(self, n=1)
-        check_range("gamma", self.gamma, 1)
         check_choice("random", self.random, True, False)
+        settle_whole(self, MOST if self.random else math.inf, n=1)
+        check_range("gamma", self.gamma, 1)
         if self.horizon is not None:
             check_range("horizon", self.horizon, low=1)
 
     def reach(self, ring_length: int) -> tuple[int, int]:
         return 0, min(self.n, ring_length) - 1
 
+    def doubts(self, example: PyTree) -> dict[str, str]:
+        doubts, reward, flag = {}, example.reward, example.terminated
+        if is_one_number(reward) and reward.shape != flag.shape:
+            shapes = (", ".join(["batch", *map(str, x.shape)]) for x in (reward, flag))
+            doubts["shapes"] = (
+                "NStep gives rewards [{}] and discounts [{}], so reward + discount * value can "
+                "broadcast to [batch, batch] without an error. Squeeze the axis of length 1 in "
+                "the example and in the steps, or give it to the reward and both flags."
+            ).format(*shapes)
+        if example.next_obs is None:
+            doubts["no next_obs"] = (
+                "The example's next_obs is None, so NStep returns none, and nothing can be "
+                "bootstrapped from its returns. Store next_obs; under Compact it takes almost no "
+                "room. If you want only the sum of rewards, ignore this."
+            )
+        return doubts
+
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[NStepTransition, Array]:
         return self.fold_at(0, window, self.limit(noise), ring_length), jnp.bool_(True)
 
     def limit(self, noise: Noise) -> Array | int:
         """The most steps that this row folds."""
-        n: Array | int = self.n
+        n: Array | int = min(self.n, MOST)
         if self.horizon is not None:
-            n = jnp.clip(jnp.asarray(self.horizon).astype(jnp.int32), 1, self.n)
+            n = jnp.clip(rounded_up(jnp.floor(self.horizon)), 1, n)
         return noise.below(n) + 1 if self.random else n
 
     def fold_at(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ring.checks import amounts, flags
 from jaxreplay._ring.settings import check_choice, check_part, check_range, settle_whole, traced
 from jaxreplay._ring.types import Array, PyTree, Scalar
 from jaxreplay._ring.window import Window
@@ -65,6 +66,9 @@ class Sequence(View):
         beyond = 0 if self.each is None else self.each.reach(ring_length)[1]
         return self.burn_in, self.length - 1 + beyond
 
+    def doubts(self, example: PyTree) -> dict[str, str]:
+        return {} if self.each is None else self.each.doubts(example)
+
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[PyTree, Array]:
         before, after = window.held if self.cross_episodes else window.extent(0)
         wanted = jnp.arange(-self.burn_in, self.length, dtype=jnp.int32)
@@ -86,7 +90,8 @@ def sequence_priority(errors: ArrayLike, mask: ArrayLike, eta: Scalar = 0.9) -> 
         eta * max(|errors|) + (1 - eta) * mean(|errors|)
 
     Args:
-        errors: `[batch, time]`.
+        errors: `[batch, time]`. Only the last axis is reduced, so more may come before it. With
+            an axis of agents after time, reshape the errors and the mask to `[batch, -1]`.
         mask: `[batch, time]`, the positions that count. A row with none gets 0.
         eta: From 0 (the mean) to 1 (the largest).
 
@@ -98,7 +103,7 @@ def sequence_priority(errors: ArrayLike, mask: ArrayLike, eta: Scalar = 0.9) -> 
         [2.5]
     """
     check_range("eta", eta, 1)
-    errors, mask = jnp.array(errors), jnp.array(mask).astype(bool)
+    errors, mask = jnp.array(amounts(errors)), jnp.array(flags(mask)).astype(bool)
     if errors.shape != mask.shape or not errors.ndim:
         raise ValueError(
             f"errors and mask must both be [batch, time], got {errors.shape} and {mask.shape}. "

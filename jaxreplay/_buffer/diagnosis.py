@@ -1,0 +1,149 @@
+"""`diagnose`: reads a buffer a block at a time, and says what is wrong with its data."""
+
+import math
+import operator
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay._buffer import faults, stats
+from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.marks import Marks, float_leaves, has_seams, marks, sizes
+from jaxreplay._buffer.parts import Parts
+from jaxreplay._buffer.sharded import Sharded
+from jaxreplay._ring import checks
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.state import State
+
+_BLOCK_STEPS, _BLOCK_BYTES = 4096, 2**22  # the most that a device reads at a time
+_SPAN = 2**16  # steps that are judged together
+_PATIENCE = 2.0  # seconds until progress is shown
+
+
+def diagnose(buffer: Buffer | Sharded, state: State) -> list[str]:
+    """Look for mistakes in what a buffer holds. Call it outside `jit`.
+
+    It finds reset observations stored as `next_obs`, the filler steps of autoreset, gaps that no
+    flag marks, values that are not finite, rewards shaped unlike their discounts, steps of which
+    none can be drawn, and a storage that holds less than its capacity. It reads every step, a
+    few megabytes at a time, and shows its progress on stderr if that takes long.
+
+    Args:
+        buffer: The `Buffer` or `Sharded` that made the state.
+        state: Its state, or a stack of states from `vmap`.
+
+    Returns:
+        A sentence for each fault, with its cause and its fix. It is empty for sound data.
+
+    Examples:
+        >>> buffer = jxr.Buffer(4)
+        >>> jxr.diagnose(buffer, buffer.extend(buffer.init(0.0), np.array([1.0, np.nan])))
+        ['step holds values that are not finite, as at position 1 of environment 0. ...']
+    """
+    checks.instance("state", state, State, "this buffer's state")
+    if isinstance(state.ring.head, jax.core.Tracer):
+        raise TypeError(
+            "diagnose returns sentences, so call it outside jit and vmap, on the state or the "
+            "stack of states that they return. summary and inspect also work inside."
+        )
+    if state.ring.head.ndim > 1:
+        return [
+            f"State {number} of the stack: {sentence}"
+            for number in range(len(state.ring.head))
+            for sentence in diagnose(buffer, jax.tree.map(operator.itemgetter(number), state))
+        ]
+    return Examiner.of(buffer, state).everything()
+
+
+class Examiner:
+    """The checks. `run(operation, *arguments)` applies an operation to the buffer and its state."""
+
+    def __init__(self, parts: Parts, spec: Spec, run: Callable[..., Any]) -> None:
+        self.parts, self.example, self.run = parts, spec.step, run
+        self.step_bytes = sum(x.size * x.dtype.itemsize for x in spec.leaves)
+        self.reads_steps = bool(float_leaves(self.example)) or has_seams(self.example)
+        looks_around = parts.view is not None and parts.view.reach(parts.length) != (0, 0)
+        self.reads_across = looks_around or parts.hindsight is not None or parts.track_episodes
+
+    @classmethod
+    def of(cls, buffer: Buffer | Sharded, state: State) -> "Examiner":
+        def run(operation: Any, *arguments: Any, **static: Any) -> Any:
+            return operation(buffer, state, *arguments, **static)
+
+        return cls(engine_of(buffer).parts, state.layout.value.spec, run)
+
+    def everything(self) -> list[str]:
+        found = self.in_steps(self.parts.length, progress=True)
+        shapes = self.parts.view.doubts(self.example).get("shapes") if self.parts.view else None
+        return [*filter(None, [*found.values(), shapes, self.shortfall(), self.drought()])]
+
+    def in_steps(
+        self, most: int, limit: float = math.inf, progress: bool = False
+    ) -> dict[str, str]:
+        """The faults in each ring's newest `most` steps, or its oldest `-most`, by their kind.
+
+        Each shard stops after `limit` steps.
+        """
+        found: dict[str, str] = {}
+        for span in self._spans(most, limit, progress) if self.reads_steps else ():
+            new = faults.boundaries(span, self.reads_across) | faults.nonfinite(span)
+            found |= {kind: sentence for kind, sentence in new.items() if kind not in found}
+        if found.keys() & faults.CERTAIN:
+            found.pop(faults.UNCERTAIN, None)
+        return found
+
+    def shortfall(self) -> str | None:
+        """Why the buffer holds less than its capacity, if its storage has run out of room."""
+        if not self.parts.storage.can_evict:
+            return None
+        figures = jax.device_get(self.run(stats.crowding))
+        return self.parts.storage.explain(figures, self.parts.length)
+
+    def drought(self) -> str | None:
+        """Why nothing can be drawn, if steps are held."""
+        parts, held = self.parts, jax.device_get(self.run(sizes))
+        if not held.any() or self.run(stats.has_mass):
+            return None
+        if held.max() <= parts.delay:
+            cause = (
+                f"delay={parts.delay} withholds each ring's newest {parts.delay} steps, and no "
+                "ring holds more. Add more steps, or lower the delay."
+            )
+        elif self.run(stats.can_sample, 1):
+            cause = "every priority is 0. Give the sampler an epsilon above 0."
+        else:
+            cause = parts.sampler.waits_for(parts.starts, parts.length)
+        return f"None of the {held.sum():,} steps held can be drawn, because {cause}"
+
+    def _spans(self, most: int, limit: float, progress: bool) -> Iterator[Marks]:
+        """Runs of marks, in order. Each repeats the last block of the one before it."""
+        held = np.minimum(jax.device_get(self.run(sizes)), abs(most))
+        total = int(min(held.sum(1).max(), limit))
+        fit = max(min(_BLOCK_BYTES // self.step_bytes, _BLOCK_STEPS), 1)
+        rows = min(fit, held.shape[1] * self.parts.length)
+        blocks: list[Marks] = []
+        for first in _shown(range(0, total, rows)) if progress else range(0, total, rows):
+            where = np.int32(first), np.int32(most)
+            blocks.append(jax.device_get(self.run(marks, *where, rows=rows)))
+            if first + rows >= total or (len(blocks) - 1) * rows * len(held) >= _SPAN:
+                span = jax.tree.map(lambda *x: np.concatenate(x), *blocks)
+                order = np.argsort(span.env, kind="stable")[np.count_nonzero(span.env < 0) :]
+                yield jax.tree.map(operator.itemgetter(order), span)
+                del blocks[:-1]
+
+
+def _shown(work: range) -> Iterator[int]:
+    """The package needs only JAX and NumPy, so this stands in for a progress bar."""
+    due, shown = time.monotonic() + _PATIENCE, False
+    for done, item in enumerate(work):
+        if time.monotonic() > due:
+            due, shown = time.monotonic() + 0.5, True
+            print(f"\rdiagnose: {done / len(work):.0%}", end="", file=sys.stderr, flush=True)
+        yield item
+    if shown:
+        print("\rdiagnose: 100%", file=sys.stderr)

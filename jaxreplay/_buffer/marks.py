@@ -1,0 +1,165 @@
+"""Reduces steps, on their device, to the few numbers that `diagnose` judges them by."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreplay._buffer import reading
+from jaxreplay._buffer.operation import operation
+from jaxreplay._buffer.parts import Parts
+from jaxreplay._ops.arrays import take
+from jaxreplay._ops.dtypes import bits, to_plain
+from jaxreplay._ops.search import split_rank
+from jaxreplay._ring.flags import has_episodes
+from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.state import State
+from jaxreplay._ring.types import Array, PyTree, Transition
+
+_SKETCH = 16  # numbers that stand for an observation, when distances are measured
+
+
+class Seams(NamedTuple):
+    """How each step fits its neighbours. Every field starts with an axis of steps."""
+
+    terminated: Any
+    truncated: Any
+    unpaid: Any  # its reward is 0
+    obs: Any  # a hash
+    next_obs: Any
+    sketch: Any  # of `obs`
+    next_sketch: Any
+    slides: Any  # `next_obs` is `obs` moved on by one frame, as in a stack of frames
+
+
+class Marks(NamedTuple):
+    env: Any  # negative in rows that only pad a block
+    position: Any  # in its ring, from the oldest step
+    serial: Any
+    nonfinite: dict[str, Any]  # by leaf
+    seams: Seams | None
+
+
+def has_seams(example: PyTree) -> bool:
+    """Whether one step's `next_obs` can be compared with the next step's `obs`."""
+    return has_episodes(example) and example.obs is not None and example.obs == example.next_obs
+
+
+def float_leaves(steps: PyTree) -> dict[str, Any]:
+    return {n: x for n, x in named_leaves(steps).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
+
+
+@operation()
+def sizes(parts: Parts, state: State) -> Array:
+    """`[shards, rings of a shard]`: how many steps each holds."""
+    return parts.peers.gather(state.ring.size[None])
+
+
+@operation()
+def marks(parts: Parts, state: State, first: Array, most: Array, *, rows: int) -> Marks:
+    """Takes each ring's newest `most` steps, or if that is negative its oldest `-most`.
+
+    Each shard numbers those ring after ring, and marks `rows` of them from the `first` on.
+    """
+    ring, rank = state.ring, first + jnp.arange(rows, dtype=first.dtype)
+    counts = jnp.minimum(ring.size, jnp.abs(most))
+    env, position = split_rank(rank, counts)
+    position += take(jnp.where(most > 0, ring.size - counts, 0), env)
+    slot = ring.slot(env, take(ring.size, env) - 1 - position)
+    steps = reading.stored(parts, state, slot)
+    found = Marks(
+        jnp.where(rank < counts.sum(dtype=rank.dtype), env + parts.peers.me * parts.envs, -1),
+        position,
+        ring.serial(slot),
+        {name: ~_flat(jnp.isfinite(x)).all(1) for name, x in float_leaves(steps).items()},
+        _seams(steps) if has_seams(state.layout.value.spec.step) else None,
+    )
+    return jax.tree.map(parts.peers.gather, found)
+
+
+def _seams(steps: Transition) -> Seams:
+    terminated, truncated = steps.terminated.ravel(), steps.truncated.ravel()
+    before, after = ([*map(_numbers, jax.tree.leaves(x))] for x in (steps.obs, steps.next_obs))
+    paid = [_flat(reward != 0).any(1) for reward in jax.tree.leaves(steps.reward)]
+    slid = [x for pair in zip(before, after, strict=True) for x in _slid(*pair)]
+    unpaid, slides = ~_any(paid, terminated), _any(slid, terminated)
+    hashes, sketches = map(_hash, (before, after)), map(_sketch, (before, after))
+    return Seams(terminated, truncated, unpaid, *hashes, *sketches, slides)  # type: ignore[call-arg]
+
+
+def _flat(leaf: Array) -> Array:
+    return leaf.reshape(len(leaf), -1)
+
+
+def _any(flags: list[Array], like: Array) -> Array:
+    return jnp.stack([jnp.zeros_like(like), *flags]).any(0)
+
+
+def _numbers(leaf: Array) -> Array:
+    """Integers as they are, and floats as float32 with one kind of zero."""
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return to_plain(leaf)
+    leaf = leaf.real.astype(jnp.float32)
+    return jnp.where(leaf == 0, 0, leaf)
+
+
+def _words(leaf: Array) -> Array:
+    flat = _flat(bits(leaf))
+    if _is_image(leaf):  # four pixels at a time are quicker
+        return lax.bitcast_convert_type(flat.reshape(len(flat), -1, 4), jnp.uint32)
+    return flat.astype(jnp.uint32)
+
+
+def _is_image(leaf: Array) -> bool:
+    size = math.prod(leaf.shape[1:])
+    return leaf.dtype == jnp.uint8 and size > 4 * _SKETCH and not size % 4
+
+
+def _random(like: Array, seed: int) -> Any:
+    """`[1, columns]`: fixed random words."""
+    return np.random.default_rng(seed).integers(2**32, size=(1, like.shape[1]), dtype=np.uint32)
+
+
+def _hash(leaves: list[Array]) -> Array:
+    total = jnp.zeros(len(leaves[0]), jnp.uint32)
+    for number, words in enumerate(map(_words, leaves)):
+        words += _random(words, number)
+        words = (words ^ words >> 16) * np.uint32(0x7FEB352D)
+        words = (words ^ words >> 15) * np.uint32(0x846CA68B)
+        total += words.sum(1, jnp.uint32)
+    return total
+
+
+def _sketch(leaves: list[Array]) -> Array:
+    """Sums of entries with random signs. They are about as far apart as the observations are."""
+    total, offset = jnp.zeros((len(leaves[0]), _SKETCH), jnp.float32), 0
+    for number, leaf in enumerate(leaves):
+        if _is_image(leaf):  # flipping a byte's bits negates it, up to a constant
+            words = (words := _words(leaf)) ^ (_random(words, number) & 0x01010101) * 255
+            pairs = (words & 0x00FF00FF) + (words >> 8 & 0x00FF00FF)
+            signed = ((pairs & 0xFFFF) + (pairs >> 16)).astype(jnp.int32) - 510
+        else:
+            flat = _flat(leaf).astype(jnp.float32)
+            signed = jnp.where(_random(flat, number) >> 31, flat, -flat)
+        width = signed.shape[1]
+        signed = jnp.pad(signed, [(0, 0), (offset, -(offset + width) % _SKETCH)])
+        total += signed.reshape(len(leaf), _SKETCH, -1).sum(2).astype(jnp.float32)
+        offset = (offset + width) % _SKETCH
+    return total
+
+
+def _slid(before: Array, after: Array) -> list[Array]:
+    """A flag for each way in which a leaf could be a stack, of grey or of RGB frames."""
+    shape, found = before.shape[1:], []
+    for axis in {1, len(shape)} if len(shape) > 1 else ():
+        size = before.shape[axis]
+        for width in (1, 3) if size <= 16 and size < math.prod(shape) else ():
+            if size > width and not size % width:
+                old = lax.slice_in_dim(before, width, size, axis=axis)
+                new = lax.slice_in_dim(after, 0, size - width, axis=axis)
+                changed = _flat(bits(old) ^ bits(new))
+                found.append(changed.max(1) == 0)
+    return found
