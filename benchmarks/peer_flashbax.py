@@ -41,8 +41,8 @@ def _variant(work, path, ordered, length, stored, glue):
         buffer = fbx.make_trajectory_buffer(**settings)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def extend(state, block):
-        return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(block)))
+    def extend(state, block):  # without `path` it would fill a GPU's tree one priority at a time
+        return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(block)), **path)
 
     state = jax.tree.map(jnp.array, buffer.init(stored(work.example())))
     for block in work.filling():
