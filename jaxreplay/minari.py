@@ -168,7 +168,7 @@ def _episodes(
                     )
             leaves, structure = jax.tree.flatten(steps)
             if (kind := (structure, *((x.shape[1:], x.dtype) for x in leaves))) not in checked:
-                jax.eval_shape(lambda x, time=time: spec.pack(x, {"time": time}), steps)
+                spec.check(steps, {"time": time})
                 checked.add(kind)
         except (TypeError, ValueError) as error:
             kind_of_error = TypeError if isinstance(error, TypeError) else ValueError

@@ -88,7 +88,7 @@ MISTAKES = {
     r"step.obs should have shape \(4, 3\), got \(3,\). Add the environment axis": lambda: add(
         STEP, 4
     ),
-    "with num_envs; for several steps": lambda: add(batched(STEP, 4)),
+    "with num_envs, .*; for several steps": lambda: add(batched(STEP, 4)),
     r"\(3, 3\), got \(3,\). Add the environment axis.*None.(?! Or)": lambda: add(STEP, 3),
     r"example.extras\['id'\] must be a number.*got str": lambda: init(
         STEP._replace(extras={"id": "a"})

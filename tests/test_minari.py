@@ -114,7 +114,7 @@ GOOD = np.ones((3, 3), np.uint8), 2
             np.ones((2, 3), np.uint8),
             r"Episode 1: step.obs has shape \(1, 3\).*one more observation",
         ),
-        (np.full((3, 3), 0.5), "Episode 1: step.obs is stored as uint8, got float32"),
+        (np.full((3, 3), 0.5), "Episode 1: step.obs is stored as uint8, got float64"),
         (np.ones((3, 1), np.uint8), r"Episode 1: step.obs should have shape \(2, 3\)"),
         (np.full((3, 3), 300), "Episode 1: step.obs.*cannot hold 300"),
     ],

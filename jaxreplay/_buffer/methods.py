@@ -47,6 +47,7 @@ class Methods:
         where: Numbers | None = None,
         *,
         priority: Numbers | None = None,
+        env: Numbers | None = None,
     ) -> State:
         """Add one step per environment. NumPy arrays may be reused as soon as it returns.
 
@@ -56,6 +57,9 @@ class Methods:
             where: `[num_envs]`; steps where it is false are skipped.
             priority: `[num_envs]`, for actors that compute their own. A non-finite one is
                 counted and replaced by the largest accepted so far.
+            env: Write only to these rings, at no cost for the others. With one number, the other
+                arguments have no environment axis; with a list, that axis has its length. An entry
+                that repeats an earlier one or names no ring raises or, if traced, is skipped.
 
         Returns:
             The new state. In a full ring, the new step has replaced the oldest.
@@ -65,8 +69,12 @@ class Methods:
             >>> state = buffer.add(buffer.init(0), np.array([7, 8]), where=[True, False])
             >>> print(buffer.size(state))
             1
+            >>> print(buffer.contents(buffer.add(state, 9, env=1))[0][0])
+            [7 9]
         """
-        return writing.add(self, state, step, where, priority)
+        if env is None:
+            return writing.add(self, state, step, where, priority)
+        return writing.add_to(self, state, step, where, priority, _rings(self, env))
 
     def extend(
         self,
@@ -75,8 +83,9 @@ class Methods:
         where: Numbers | None = None,
         *,
         priority: Numbers | None = None,
+        env: Numbers | None = None,
     ) -> State:
-        """Returns what repeated `add` would, but faster. Every argument starts with a time axis.
+        """Returns what repeated `add` would, but faster. All but `env` start with a time axis.
 
         Examples:
             >>> buffer = jxr.Buffer(4)
@@ -84,7 +93,9 @@ class Methods:
             >>> print(buffer.contents(state)[0])
             [2 3 4 5]
         """
-        return writing.extend(self, state, steps, where, priority)
+        if env is None:
+            return writing.extend(self, state, steps, where, priority)
+        return writing.extend_to(self, state, steps, where, priority, _rings(self, env))
 
     def sample(
         self,
@@ -146,10 +157,12 @@ class Methods:
         """
         return writing.update_priorities(self, state, index, priority, where)
 
-    def end_episodes(self, state: State, where: Numbers | None = None) -> State:
+    def end_episodes(
+        self, state: State, where: Numbers | None = None, *, env: Numbers | None = None
+    ) -> State:
         """Returns a state in which open episodes are truncated, in all rings or those of `where`.
 
-        Call it after resetting environments yourself.
+        Call it after resetting environments yourself. `env` chooses rings as it does in `add`.
 
         Examples:
             >>> buffer, step = jxr.Buffer(4), jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
@@ -157,7 +170,9 @@ class Methods:
             >>> print(buffer.contents(state)[0].truncated[0])
             True
         """
-        return writing.end_episodes(self, state, where)
+        if env is None:
+            return writing.end_episodes(self, state, where)
+        return writing.end_episodes_of(self, state, where, _rings(self, env))
 
     def size(self, state: State) -> Array:
         """Returns how many steps are held, in all rings together.
@@ -350,6 +365,10 @@ class Methods:
             True False
         """
         return stats.can_add(self, state, time)
+
+
+def _rings(buffer: Methods, env: Numbers) -> Any:
+    return checks.rings(env, engine_of(buffer).parts.envs)
 
 
 def overrides(view: ViewChoice, sampler: Uniform | None = None) -> dict[str, Any]:

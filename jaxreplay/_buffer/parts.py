@@ -38,7 +38,7 @@ class Parts:
 
     @property
     def axes(self) -> dict[str, int]:
-        return {} if self.num_envs is None else {"num_envs": self.num_envs}
+        return checks.env_axes(self.num_envs, None)
 
     @property
     def episodic(self) -> list[str]:

@@ -15,7 +15,7 @@ from jaxreplay._ring import checks
 from jaxreplay._ring.drawable import Change, Drawable
 from jaxreplay._ring.flags import FLAGS, check_episodic, ends
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import Layout, State
@@ -65,20 +65,54 @@ def extend(parts: Parts, state: State, steps: PyTree, where: Given, priority: Gi
     return _add(parts, state, steps, where, priority, has_time=True)
 
 
-def _add(
-    parts: Parts, state: State, steps: PyTree, where: Given, priority: Given, has_time: bool
+# With `env`, every shard gets all steps, and skips those of the others' rings.
+
+
+@operation(gives=State)
+def add_to(
+    parts: Parts, state: State, step: PyTree, where: Given, priority: Given, env: Array
 ) -> State:
-    spec = state.layout.value.spec
-    steps, where, axes = checks.added(spec, steps, where, priority, parts.axes, has_time)
-    if not (time := axes.get("time", 1)):
+    return _add(parts, state, step, where, priority, has_time=False, env=env)
+
+
+@operation(gives=State)
+def extend_to(
+    parts: Parts, state: State, steps: PyTree, where: Given, priority: Given, env: Array
+) -> State:
+    return _add(parts, state, steps, where, priority, has_time=True, env=env)
+
+
+def _chosen(parts: Parts, env: Array) -> Chosen:
+    """Skips rings that this shard lacks, and all but the first of a ring's entries."""
+    env = checks.positions("env", env).ravel() - parts.peers.me * parts.envs
+    env = jnp.where((env >= 0) & (env < parts.envs), env, NOWHERE)
+    return Chosen(last_of_each(env[::-1])[::-1] if len(env) > 1 else env)
+
+
+def _add(
+    parts: Parts,
+    state: State,
+    steps: PyTree,
+    where: Given,
+    priority: Given,
+    has_time: bool,
+    env: Given = None,
+) -> State:
+    spec, envs = state.layout.value.spec, parts.envs if env is None else env.size
+    axes = checks.env_axes(parts.num_envs, env)
+    steps, where, axes = checks.added(spec, steps, where, priority, axes, has_time)
+    if not (time := axes.get("time", 1)) or not envs:
         return state
     steps, where, priority = jax.tree.map(
-        lambda x: x.reshape(time, parts.envs, *x.shape[len(axes) :]), (steps, where, priority)
+        lambda x: x.reshape(time, envs, *x.shape[len(axes) :]), (steps, where, priority)
     )
     assert where is not None
+    rings = ALL if env is None else _chosen(parts, env)
+    if rings.env is not None:
+        where &= rings.env[None] >= 0
     last = ends(steps, where.shape) if state.ring.episodes else None
     # An earlier update may still be reading the ring, so this write waits for its result.
-    ring, write = state.ring.advance(where, last, (steps, priority, state.sampler))
+    ring, write = state.ring.advance(where, last, (steps, priority, state.sampler), rings)
     storage = parts.storage.write(state.storage, steps, write)
     if priority is not None and parts.sampler.takes_priorities:
         priority = magnitude(priority)
@@ -89,8 +123,8 @@ def _add(
         state = _tally(state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen[-1])
     else:
         priority = None
-    if (evicted := parts.storage.evicted(storage, ring, time)) is not None:
-        ring = ring.without(evicted)
+    if (evicted := parts.storage.evicted(storage, ring, time, rings)) is not None:
+        ring = ring.without(evicted, rings)
     drawable, entered = parts.drawable(state._replace(ring=ring)).follow(write)
     change = Change(write, entered, evicted, priority, state.largest)
     sampler = parts.sampler.add(state.sampler, drawable, change)
@@ -112,11 +146,22 @@ def pop(parts: Parts, state: State, *, length: int) -> tuple[State, PyTree, Arra
 
 @operation(takes=Split.ENV, gives=State)
 def end_episodes(parts: Parts, state: State, where: Given) -> State:
+    return _end(parts, state, checks.mask(where, parts.axes).reshape(-1))
+
+
+@operation(gives=State)
+def end_episodes_of(parts: Parts, state: State, where: Given, env: Array) -> State:
+    where = checks.mask(where, checks.env_axes(parts.num_envs, env)).reshape(-1)
+    ended = jnp.zeros(parts.envs, bool)
+    return _end(parts, state, _chosen(parts, env).into(ended, where) if env.size else ended)
+
+
+def _end(parts: Parts, state: State, ended: Array) -> State:
     check_episodic(state.layout.value.spec.step, "end_episodes")
     slot = state.ring.newest
     newest = reading.stored(parts, state, slot)
     is_open = (slot < 0) | ~ends(newest, slot.shape)
-    ended = checks.mask(where, parts.axes).reshape(-1) & is_open
+    ended &= is_open
     drawable = parts.drawable(state).end_episodes(ended)
     sampler = parts.sampler.end_episodes(state.sampler, drawable, ended, state.largest)
     flag = {"step.truncated": jnp.ones_like(newest.truncated)}

@@ -73,6 +73,39 @@ def numeric(tree: PyTree, root: str = "step") -> PyTree:
     return tree
 
 
+def rings(env: Numbers, envs: int) -> Any:
+    """Check the `env` of a write. One that is not traced comes back as NumPy's int32."""
+    if type(env) is int and 0 <= env < envs:
+        return np.array(env, np.int32)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(env)):
+        return detached(env)
+    env = np.asarray(jax.device_get(env))
+    if env.dtype == bool:
+        raise TypeError("env takes the numbers of rings. To choose rings by flags, use where=.")
+    if env.size and env.dtype.kind not in "iuO":
+        raise TypeError(f"env must be whole numbers, got {env.dtype}. Cast it to int.")
+    env_axes(None, env)
+    if (wrong := env[(env < 0) | (env >= envs)]).size:
+        raise ValueError(
+            f"env={wrong[0]} names no ring: this buffer's are numbered from 0 to {envs - 1}. "
+            "Build it with a num_envs that counts every actor's environments."
+        )
+    if len(set(env.flat)) < env.size:
+        raise ValueError(
+            f"env={env.tolist()} names a ring twice. For several steps of one ring, use extend."
+        )
+    return env.astype(np.int32)
+
+
+def env_axes(num_envs: int | None, env: Any) -> dict[str, int]:
+    """The axis of environments that the arguments of a write have, if any, with its name."""
+    if env is None:
+        return {} if num_envs is None else {"num_envs": num_envs}
+    if env.ndim > 1:
+        raise ValueError(f"env must be one number or a list of numbers, got shape {env.shape}.")
+    return {"len(env)": env.shape[0]} if env.ndim else {}
+
+
 def added(
     spec: Spec,
     steps: PyTree,
@@ -82,13 +115,22 @@ def added(
     has_time: bool,
 ) -> tuple[PyTree, Array, dict[str, int]]:
     """Check what `add` or `extend` got. Returns the steps to store, a mask and the leading axes."""
+    axes = fitting(spec, steps, where, priority, axes, has_time)
+    return spec.pack(steps), mask(where, axes), axes
+
+
+def fitting(
+    spec: Spec, steps: PyTree, where: Any, priority: Any, axes: dict[str, int], has_time: bool
+) -> dict[str, int]:
+    """Check the shapes and dtypes of a write, and return its leading axes. It runs no JAX code."""
     if has_time:
         shapes = [leaf.shape for leaf in jax.tree.leaves(steps)]
         axes = {"time": next((shape[0] for shape in shapes if shape), 1)} | axes
-    steps = spec.pack(steps, axes)
-    if priority is not None:
-        per_step("priority", priority, axes)
-    return steps, mask(where, axes), axes
+    spec.check(steps, axes)
+    for name, value in ("priority", priority), ("where", where):
+        if value is not None:
+            per_step(name, value, axes)
+    return axes
 
 
 def per_step(name: str, value: Array, axes: dict[str, int]) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxreplay._ops.arrays import NOWHERE, take
 from jaxreplay._ops.search import split_rank
 from jaxreplay._ring.peers import Peers
-from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.starts import Places, Queue, Starts
 from jaxreplay._ring.types import Array
 
@@ -86,15 +86,15 @@ class Drawable(NamedTuple):
     def follow(self, write: Write) -> tuple["Drawable", Array]:
         """Take in a write that `ring` has seen. Also returns the slots that became drawable."""
         places = self.places and self.places.add(write, self.starts.stride)
-        judged = self.ring.by_age(jnp.where(write.taken, write.age + self.lag, -1))
-        return self._replace(places=places).judge(judged)
+        judged = self.ring.by_age(jnp.where(write.taken, write.age + self.lag, -1), write.rings)
+        return self._replace(places=places).judge(judged, write.rings)
 
-    def judge(self, slots: Array) -> tuple["Drawable", Array]:
+    def judge(self, slots: Array, rings: Chosen = ALL) -> tuple["Drawable", Array]:
         """Decide on steps that have reached the age `lag`. Also returns those that can be drawn."""
         if self.queue is None:
             return self, slots
         entered = self.among(slots)
-        return self._replace(queue=self.queue.add(self.ring, slots, entered)), entered
+        return self._replace(queue=self.queue.add(self.ring, slots, entered, rings)), entered
 
     def end_episodes(self, ended: Array) -> "Drawable":
         places = self.places and self.places.end_episodes(ended)

@@ -15,25 +15,46 @@ from jaxreplay._ops.static import Static, static
 from jaxreplay._ring.types import Array, PyTree
 
 
+class Chosen(NamedTuple):
+    """The rings that a call writes to. Within that call, an axis of `envs` counts only these."""
+
+    env: Array | None = None  # distinct, or NOWHERE for an entry to skip; `None` is all rings
+
+    def of(self, per_ring: Array) -> Array:
+        """Their entries of an array `[rings]`, with 0 for those to skip."""
+        if self.env is None:
+            return per_ring
+        return jnp.where(self.env >= 0, take(per_ring, self.env), 0)
+
+    def into(self, per_ring: Array, new: Array) -> Array:
+        """An array `[rings]` with their entries replaced."""
+        return new if self.env is None else put(per_ring, self.env, new)
+
+
+ALL = Chosen()
+
+
 class Write(NamedTuple):
-    """Where the rows of one `extend` go. Every field is `[time, envs]`."""
+    """Where the rows of one `extend` go. Every array is `[time, envs]`."""
 
     taken: Array  # not skipped by `where`
     age: Array  # how many taken rows follow
     slot: Array  # NOWHERE if skipped, or overwritten within this write
     ends: Array | None  # taken, and the last step of an episode
+    rings: Chosen = ALL
 
     def places(self, carried: Array) -> tuple[Array, Array]:
         """Each row's place in its episode, and the place of the step that will come next.
 
-        `carried` `[envs]` is the place of the first row, from the write before.
+        `carried` is the place of each ring's next step, before this write. It has an entry for
+        every ring, chosen or not, and so has the second result.
         """
-        added, earlier = count(self.taken, 0)[None], -carried[None]
+        added, earlier = count(self.taken, 0)[None], -self.rings.of(carried)[None]
         ends = jnp.zeros_like(self.taken) if self.ends is None else self.ends
         # Where each row's episode starts, counted in this write's rows; negative if earlier.
         next_start = lax.cummax(jnp.where(ends, added - self.age, earlier))
         start = jnp.concatenate([earlier, next_start[:-1]])
-        return added - 1 - self.age - start, added[0] - next_start[-1]
+        return added - 1 - self.age - start, self.rings.into(carried, added[0] - next_start[-1])
 
 
 class Episodes(NamedTuple):
@@ -102,10 +123,11 @@ class Ring(NamedTuple):
             return slot
         return self.env(slot) * self.length + (slot + offset) % self.length
 
-    def by_age(self, age: Array) -> Array:
+    def by_age(self, age: Array, rings: Chosen = ALL) -> Array:
         """The slots with the ages `[n, envs]`, or NOWHERE where no step is held."""
-        slot = self.envs[None] * self.length + (self.head[None] - 1 - age) % self.length
-        return jnp.where((age >= 0) & (age < self.size[None]), slot, NOWHERE)
+        env, head, size = (rings.of(x)[None] for x in (self.envs, self.head, self.size))
+        slot = env * self.length + (head - 1 - age) % self.length
+        return jnp.where((age >= 0) & (age < size), slot, NOWHERE)
 
     def nth(self, rank: Array) -> Array:
         """Number the held steps of all rings in turn; return the slot of `rank`."""
@@ -133,35 +155,38 @@ class Ring(NamedTuple):
         before = jnp.where(is_oldest, self.older(slot), (slot - previous - 1) % self.length)
         return before, (take(newest, base + number) - slot) % self.length
 
-    def advance(self, taken: Array, ends: Array | None, incoming: PyTree) -> tuple["Ring", Write]:
+    def advance(
+        self, taken: Array, ends: Array | None, incoming: PyTree, rings: Chosen = ALL
+    ) -> tuple["Ring", Write]:
         """Make room for the rows that are `taken`, once all that is `incoming` is computed."""
         # Both uses of `head` below change no value, since a head is never negative.
         # XLA would count a long constant mask while compiling, which can take half a minute on a
         # GPU. A mask that depends on the head is not constant.
         if len(taken) > 1:
-            taken &= self.head[None] >= 0
+            taken &= rings.of(self.head)[None] >= 0
         # Every write's position comes from `added`, so this zero makes all writes wait.
-        added = count(taken, 0) + jnp.minimum(after(self.head, incoming), 0)
+        added = rings.into(jnp.zeros_like(self.head), count(taken, 0))
+        added += jnp.minimum(after(self.head, incoming), 0)
         ring = self._replace(
             head=(self.head + added) % self.length,
             size=jnp.minimum(self.size + added, self.length),
             clock=self.clock.plus(added),
         )
-        age = added[None] - running_count(taken)
-        slot = jnp.where(taken, ring.by_age(age), NOWHERE)
-        write = Write(taken, age, slot, None if ends is None else ends & taken)
+        age = rings.of(added)[None] - running_count(taken)
+        slot = jnp.where(taken, ring.by_age(age, rings), NOWHERE)
+        write = Write(taken, age, slot, None if ends is None else ends & taken, rings)
         return ring.record_episodes(write), write
 
     def record_episodes(self, write: Write) -> "Ring":
         if self.episodes is None or write.ends is None:
             return self
-        current, numbers, newest = self.episodes
-        ended = running_count(write.ends)
+        (everyones, numbers, newest), rings = self.episodes, write.rings
+        current, ended = rings.of(everyones), running_count(write.ends)
         number = (current[None] + ended - write.ends.astype(jnp.int32)) % self.length
         is_newest = (write.slot >= 0) & (write.ends | (write.age == 0))
-        entry = jnp.where(is_newest, self.envs[None] * self.length + number, NOWHERE)
+        entry = jnp.where(is_newest, rings.of(self.envs)[None] * self.length + number, NOWHERE)
         episodes = Episodes(
-            (current + ended[-1]) % self.length,
+            rings.into(everyones, (current + ended[-1]) % self.length),
             put(numbers, write.slot, number),
             put(newest, entry, write.slot),
         )
@@ -173,10 +198,13 @@ class Ring(NamedTuple):
         current = (self.episodes.current + ended.astype(jnp.int32)) % self.length
         return self._replace(episodes=self.episodes._replace(current=current))
 
-    def oldest(self, most: int) -> Array:
+    def oldest(self, most: int, rings: Chosen = ALL) -> Array:
         """The slots `[most, envs]` of each ring's oldest steps."""
-        return self.by_age(self.size[None] - 1 - jnp.arange(most, dtype=jnp.int32)[:, None])
+        age = rings.of(self.size)[None] - 1 - jnp.arange(most, dtype=jnp.int32)[:, None]
+        return self.by_age(age, rings)
 
-    def without(self, oldest: Array) -> "Ring":
+    def without(self, oldest: Array, rings: Chosen = ALL) -> "Ring":
         """Let go of the `oldest` slots."""
-        return self._replace(size=self.size - count(oldest >= 0, 0))
+        return self._replace(
+            size=rings.into(self.size, rings.of(self.size) - count(oldest >= 0, 0))
+        )

@@ -53,13 +53,18 @@ def _shape_fix(shape: tuple[int, ...], inner: tuple[int, ...], axes: dict[str, i
         return "Reshape it, or give init an example of this shape."
     if spare > 0 and shape[: len(lead)] == lead and shape[-1] == 1 and lead:
         return "Squeeze the last axis, or give init an example that has it."
-    if spare > 0 and "num_envs" not in axes:
+    if spare > 0 and not axes.keys() - {"time"}:
         many = "" if "time" in axes else "; for several steps of one environment, use extend"
-        return f"For several environments, build the Buffer with num_envs{many}."
+        return (
+            f"For several environments, build the Buffer with num_envs, and make any env= a list"
+            f"{many}."
+        )
     if spare > 0 and "time" not in axes:
         return "To add several steps per environment, use extend."
     if spare < 0 and "time" in axes:
         return f"extend wants leaves [{', '.join(axes)}, ...]; for a single step, use add."
+    if spare < 0 and "len(env)" in axes:
+        return "Add the environment axis, or give env= as one number."
     if spare < 0:
         return "Add the environment axis, or build the Buffer with num_envs=None."
     return rule
@@ -89,13 +94,11 @@ class Spec:
         """One step as storage holds it."""
         return jax.tree.map(lambda x: to_plain(jnp.zeros(x.shape, x.dtype)), self.step)
 
-    def pack(self, steps: PyTree, axes: dict[str, int]) -> PyTree:
-        """Check steps that start with the named `axes`, and cast them for storage."""
+    def check(self, steps: PyTree, axes: dict[str, int]) -> None:
+        """Check the shapes and dtypes of steps that start with the named `axes`."""
         if jax.tree.structure(steps) != self.structure:
             raise ValueError(self._structure_fault(steps))
-        packed = []
-        named = named_leaves(_with_stored_kinds(steps)).items()
-        for (name, leaf), like in zip(named, self.leaves, strict=True):
+        for (name, like), leaf in zip(self._by_path.values(), jax.tree.leaves(steps), strict=True):
             expected = (*axes.values(), *like.shape)
             if leaf.shape != expected:
                 fix = _shape_fix(leaf.shape, like.shape, axes)
@@ -104,8 +107,14 @@ class Spec:
                 if all(x.shape[:1] == (axes.get("num_envs"),) for x in self.leaves):
                     fix += " Or did the example given to init have that axis? It must not."
                 raise ValueError(f"{name} should have shape {expected}, got {leaf.shape}. {fix}")
-            packed.append(to_plain(cast(name, leaf, like.dtype)))
-        return jax.tree.unflatten(self.structure, packed)
+            if not (name.startswith(FLAGS) and isinstance(steps, Transition)):
+                check_cast(name, leaf.dtype, like.dtype)
+
+    def pack(self, steps: PyTree) -> PyTree:
+        """Cast checked steps for storage."""
+        return jax.tree.map(
+            lambda x, like: to_plain(cast("", x, like.dtype)), _with_stored_kinds(steps), self.step
+        )
 
     def pack_some(self, values: PyTree, lead: tuple[int, ...]) -> dict[str, Array]:
         """Check and cast the leaves that `values` names. Returns them by their full names."""
@@ -196,10 +205,14 @@ def _limits(dtype: Any) -> tuple[int, int]:
     return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
-def cast(name: str, leaf: Array, dtype: Any) -> Array:
-    if not can_cast(leaf.dtype, dtype):
+def check_cast(name: str, given: Any, stored: Any) -> None:
+    if not can_cast(given, stored):
         raise TypeError(
-            f"{name} is stored as {dtype}, got {leaf.dtype}; casting would lose values. "
-            f"Cast it yourself, or give init an example in which it is {leaf.dtype}."
+            f"{name} is stored as {stored}, got {given}; casting would lose values. "
+            f"Cast it yourself, or give init an example in which it is {given}."
         )
+
+
+def cast(name: str, leaf: Array, dtype: Any) -> Array:
+    check_cast(name, leaf.dtype, dtype)
     return leaf if is_key(dtype) else leaf.astype(dtype)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay._ops.arrays import NOWHERE, put, running_count, take
 from jaxreplay._ops.dtypes import MOST
-from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.ring import Chosen, Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.settings import settle_whole
 from jaxreplay._ring.types import Array
@@ -91,17 +91,18 @@ class Queue(NamedTuple):
         slots, envs = (jnp.zeros(n, jnp.int32) for n in (ring.num_slots, len(ring.head)))
         return cls(slots, slots.astype(jnp.uint32), envs, envs.astype(jnp.uint32))
 
-    def add(self, ring: Ring, judged: Array, entered: Array) -> "Queue":
+    def add(self, ring: Ring, judged: Array, entered: Array, rings: Chosen) -> "Queue":
         """Both are slots `[n, envs]`, oldest first."""
         enters = entered >= 0
         through = running_count(enters)
         before = through - enters.astype(jnp.int32)
-        entry = ring.envs[None] * ring.length + (self.head[None] + before) % ring.length
+        env, head, clock = map(rings.of, (ring.envs, self.head, self.clock))
+        entry = env[None] * ring.length + (head[None] + before) % ring.length
         return Queue(
             put(self.slots, jnp.where(enters, entry, NOWHERE), entered),
-            put(self.earlier, judged, self.clock[None] + before.astype(jnp.uint32)),
-            (self.head + through[-1]) % ring.length,
-            self.clock + through[-1].astype(jnp.uint32),
+            put(self.earlier, judged, clock[None] + before.astype(jnp.uint32)),
+            rings.into(self.head, (head + through[-1]) % ring.length),
+            rings.into(self.clock, clock + through[-1].astype(jnp.uint32)),
         )
 
     def since(self, slot: Array, env: Array | None = None) -> Array:

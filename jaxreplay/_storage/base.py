@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.saved import Columns, Persistent, Saved
 from jaxreplay._ring.types import Array, PyTree
 
@@ -33,7 +33,7 @@ class Storage(Persistent, abc.ABC):
 
     can_evict: ClassVar[bool] = False
 
-    def evicted(self, state: Any, ring: Ring, added: int) -> Array | None:
+    def evicted(self, state: Any, ring: Ring, added: int, rings: Chosen = ALL) -> Array | None:
         """The oldest slots `[n, envs]` that can no longer be read after `added` rows came."""
         return None
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxreplay._ops.arrays import NOWHERE, count
 from jaxreplay._ops.static import Static, static
 from jaxreplay._ring.flags import ends
-from jaxreplay._ring.ring import Ring, Write
+from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.settings import check_range, traced, whole
 from jaxreplay._ring.spec import named_leaves
@@ -127,10 +127,10 @@ class Compact(Storage):
             )
         return state._replace(rest=_REST.rewrite(state.rest, slot, values))
 
-    def evicted(self, state: _State, ring: Ring, added: int) -> Array:
+    def evicted(self, state: _State, ring: Ring, added: int, rings: Chosen = ALL) -> Array:
         # A row brings at most two stacks of frames, and each frame evicts at most one step.
         most = added * 2 * max(frames.stack for frames in state.frames)
-        oldest = ring.oldest(min(most, ring.length))
+        oldest = ring.oldest(min(most, ring.length), rings)
         backs = self._backs(state, ring, oldest)[1]
         lost = [b[..., 0] > frames.length for frames, b in zip(state.frames, backs, strict=True)]
         return jnp.where(jnp.stack(lost).any(0), oldest, NOWHERE)

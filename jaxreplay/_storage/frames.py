@@ -67,16 +67,21 @@ class Frames(NamedTuple):
         Also returns the clocks `[time, envs, stacks]` at their first frames.
         """
         stacks = [self.pool.encode([frames]) for frames in stacks]
-        costs = jnp.stack(self._costs(stacks, write.taken), 1)  # [time, stacks, envs]
+        rings = write.rings
+        env, head, clock = map(
+            rings.of, (jnp.arange(len(self.head), dtype=jnp.int32), self.head, self.clock)
+        )
+        costs = jnp.stack(self._costs(stacks, write.taken, env), 1)  # [time, stacks, envs]
         costs = after(jnp.where(write.taken[:, None], costs, 0), write.slot)
-        ends = lax.cumsum(costs.reshape(-1, len(self.head))).reshape(costs.shape)
+        ends = lax.cumsum(costs.reshape(-1, len(env))).reshape(costs.shape)
         total = ends[-1, -1]
-        starts = self.clock[None, None] + (ends - self.stack).astype(jnp.uint32)
+        starts = clock[None, None] + (ends - self.stack).astype(jnp.uint32)
         moved = self._replace(
-            head=(self.head + total) % self.length, clock=self.clock + total.astype(jnp.uint32)
+            head=rings.into(self.head, (head + total) % self.length),
+            clock=rings.into(self.clock, clock + total.astype(jnp.uint32)),
         )
 
-        env = jnp.arange(len(self.head), dtype=jnp.int32)[None, :, None]
+        env = env[None, :, None]
         from_end = jnp.arange(self.stack, 0, -1, dtype=jnp.int32)[None, None]
         pool = self.pool
         for i, frames in enumerate(stacks):
@@ -105,15 +110,14 @@ class Frames(NamedTuple):
         within = lax.broadcasted_iota(jnp.int32, (*back.shape, self.stack), back.ndim)
         return self._row(env[..., None], back[..., None] - within)
 
-    def _costs(self, stacks: list[Array], taken: Array) -> list[Array]:
+    def _costs(self, stacks: list[Array], taken: Array, env: Array) -> list[Array]:
         """How many new frames each stack needs."""
         time, envs = taken.shape
-        env = jnp.arange(envs, dtype=jnp.int32)
         previous = self.pool.get(self._run(env, jnp.full_like(env, self.stack)))[None]
         if time > 1:
             rows = jnp.arange(time, dtype=jnp.int32)[:, None]
             row = delayed(lax.cummax(jnp.where(taken, rows, -1)), -1)
-            earlier = stacks[-1][row, env[None]]
+            earlier = stacks[-1][row, jnp.arange(envs, dtype=jnp.int32)[None]]
             previous = jnp.where(expand(row >= 0, earlier), earlier, previous)
         *first, last = stacks
         costs = []
