@@ -9,8 +9,10 @@ from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint.io import load, save
 from jaxreplay._goals.hindsight import Hindsight
 from jaxreplay._goals.sparse import sparse_reward
+from jaxreplay._host.offload import Offload
 from jaxreplay._host.rate_limit import RateLimit
 from jaxreplay._host.stateful import Stateful
+from jaxreplay._host.writer import Writer
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import State
@@ -32,6 +34,7 @@ __all__ = [
     "Mixture",
     "NStep",
     "NStepTransition",
+    "Offload",
     "Prioritized",
     "RateLimit",
     "Sequence",
@@ -42,6 +45,7 @@ __all__ = [
     "Stats",
     "Transition",
     "Uniform",
+    "Writer",
     "diagnose",
     "find_copies",
     "load",

@@ -1,7 +1,9 @@
 """Child processes for the tests. Run as a script, this is the child."""
 
+import atexit
 import contextlib
 import functools
+import itertools
 import os
 import resource
 import runpy
@@ -61,9 +63,9 @@ def filled(buffer, value):
 
 
 def keep_saving(path, first):
-    from jaxreplay._checkpoint import io
+    from jaxreplay._checkpoint import tables
 
-    io.BLOCK_BYTES = 2**19
+    tables.BLOCK_BYTES = 2**19
     for value in range(int(first), int(first) + 100):
         state = filled(BUFFER, value)
         print("saving", value, flush=True)
@@ -78,6 +80,65 @@ def save_without_room(path):
         jxr.save(path, BUFFER, state)
     except OSError as error:
         print(error)
+
+
+FRAMES = jxr.Buffer(256, sampler=jxr.Prioritized())
+
+
+def frame(number):
+    return {"number": number, "pixels": np.random.default_rng(number).integers(256, size=9000)}
+
+
+def offloaded(path):
+    example = frame(0) | {"pixels": np.zeros(9000, np.uint8)}
+    return jxr.Stateful(FRAMES, example, offload=jxr.Offload(Path(path, "work")))
+
+
+def numbers_in(replay):
+    """The numbers of the steps held, once they are seen to have their own pixels, in a row."""
+    steps, mask = jax.device_get(replay.contents())
+    numbers = steps["number"][mask].tolist()
+    assert np.array_equal(steps["pixels"][mask], [frame(number)["pixels"] for number in numbers])
+    assert numbers == list(range(numbers[0], numbers[-1] + 1))
+    return numbers
+
+
+def add_free_and_save(path):
+    replay, number = offloaded(path), 0
+    with contextlib.suppress(FileNotFoundError):
+        replay.load(Path(path, "saved"))
+        number = numbers_in(replay)[-1] + 1
+    for number in itertools.count(number):  # noqa: B020
+        replay.add(frame(number))
+        if number % 40 == 39:
+            replay.save(Path(path, "saved"))
+            print(number, flush=True)
+
+
+def fill_the_disk(path):
+    replay, unlimited = offloaded(path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, unlimited[1]))
+    added, refused = 0, 0
+    while refused < 3:
+        try:
+            replay.add(frame(added))
+            added += 1
+        except OSError as error:
+            refused += "If the disk is full" in str(error)
+    assert numbers_in(replay) == list(range(added)) and replay.sample(8).mask.all()
+    replay.save(Path(path, "saved"))
+    replay.pop(50)  # which makes room again
+    for number in range(added, added + 30):
+        replay.add(frame(number))
+    assert numbers_in(replay) == list(range(50, added + 30))
+    print(added)
+
+
+def save_at_exit(path):
+    atexit.register(lambda: replay.save(Path(path, "saved")))
+    replay = offloaded(path)
+    for number in range(30):
+        replay.add(frame(number))
 
 
 def collect_until_interrupted(path):
@@ -104,7 +165,14 @@ def share(path, _, address, *flags):
     sharded = jxr.Sharded(BUFFER, jax.sharding.Mesh(jax.devices(), "data"))
     for _ in range(2):  # the second save replaces the first
         jxr.save(path, sharded, filled(sharded, 0))
-    print(summary(sharded, jxr.load(path, sharded, STEP)))
+    first, second = (jxr.Stateful(sharded, STEP, seed, prefetch=1) for seed in range(2))
+    first.state = jxr.load(path, sharded, STEP)
+    first.sample(8)
+    first.save(path)
+    second.load(path)
+    for _ in range(2):
+        assert jax.jit(lambda a, b: (a == b).all())(*(x.sample(8).data for x in (first, second)))
+    print(summary(sharded, second.state))
 
 
 @jax.jit

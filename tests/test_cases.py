@@ -213,9 +213,7 @@ def test_final_observation_stored_once():
     assert rows(batch, batch.data.obs, batch.data.next_obs) == {(0, 1), (1, 2), (100, 101)}
 
 
-@pytest.mark.recent
 def test_resume(tmp_path):
-    pytest.importorskip("orbax.checkpoint")
     buffer, steps = jxr.Buffer(8, view=jxr.Sequence(5)), path(0, 1, 2, 3, end=None)
     jxr.save(tmp_path, buffer, filled(buffer, steps))
     state = buffer.end_episodes(jxr.load(tmp_path, buffer, jax.tree.map(lambda x: x[0], steps)))

@@ -21,11 +21,8 @@ from jax.sharding import Mesh
 from pairs import first_quick, slow
 
 import jaxreplay as jxr
-from jaxreplay._checkpoint import io
+from jaxreplay._checkpoint import tables
 
-pytest.importorskip("orbax.checkpoint")
-pytest.importorskip("filelock")
-pytestmark = pytest.mark.recent
 FIXTURES = Path(__file__).parent / "checkpoints"
 
 BUFFERS = {
@@ -42,6 +39,12 @@ BUFFERS = {
     "starts": jxr.Buffer(24, 4, sampler=jxr.Prioritized(), starts=jxr.Starts(2, 2)),
 }
 each_buffer = pytest.mark.parametrize("buffer", slow(BUFFERS.values()), ids=BUFFERS)
+
+
+def needs_orbax():
+    if jax.__version_info__ < (0, 10, 2):
+        pytest.skip("formats 1 and 2 need JAX 0.10.2")
+    pytest.importorskip("orbax.checkpoint")
 
 
 def future(buffer, state):
@@ -78,9 +81,10 @@ def test_it_continues_bit_for_bit(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_stack_of_seeds_in_several_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(io, "BLOCK_BYTES", 200)
-    buffer = BUFFERS["prioritized"]
+@pytest.mark.parametrize("name", ["prioritized", "ranking", "starts"])
+def test_a_stack_of_seeds_in_several_blocks(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "BLOCK_BYTES", 200)
+    buffer = BUFFERS[name]
     states = [used(buffer, 1)[0], buffer.init(EXAMPLE), used(buffer, 2)[0]]
     loaded = reloaded(tmp_path, buffer, stack(states))
     assert len(json.loads((tmp_path / "jaxreplay.json").read_text())["tables"][-1]["blocks"]) > 1
@@ -115,6 +119,7 @@ def test_another_view_finds_the_episodes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.devices
+@pytest.mark.recent
 @pytest.mark.parametrize("name", ["prioritized", "starts"])
 def test_another_number_of_devices(name, tmp_path):
     buffer = BUFFERS[name]
@@ -128,6 +133,7 @@ def test_another_number_of_devices(name, tmp_path):
 
 
 @pytest.mark.devices
+@pytest.mark.recent
 def test_a_stack_of_sharded_states_on_an_explicit_mesh(tmp_path):
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Explicit,))
     sharded, steps = jxr.Sharded(jxr.Buffer(8, 4), mesh), np.arange(24).reshape(2, 3, 4)
@@ -160,23 +166,45 @@ def test_compact_stays_compact_on_disk(tmp_path):
 @pytest.mark.parametrize(
     ("version", "name"),
     first_quick(
-        [(1, "prioritized"), (2, "starts"), (1, "uniform"), (1, "ranking"), (2, "ranking")], 2
+        [
+            (3, "prioritized"),
+            (1, "prioritized"),
+            (2, "starts"),
+            (1, "uniform"),
+            (1, "ranking"),
+            (2, "ranking"),
+            (3, "starts"),
+            (3, "ranking"),
+        ],
+        2,
     ),
 )
 def test_every_format_still_opens(version, name):
     """Each folder holds a saved state, and beside it the rows that the state gave when saved."""
+    if version < 3:
+        needs_orbax()
     folder, buffer = FIXTURES / f"v{version}", BUFFERS[name]
     expected = json.loads((folder / f"{name}.json").read_text())
     if (version, name) == (1, "prioritized"):
         expected["stats"][1] = "1.000"  # is_full, which was wrongly false while steps left early
     assert json.loads((folder / name / "jaxreplay.json").read_text())["format"] == version
     state = jxr.load(folder / name, buffer, EXAMPLE)
-    if version == 2:  # places in episodes show only in the steps that follow
+    if version > 1:  # places in episodes show only in the steps that follow
         state = buffer.extend(state, *Source(4, seed=5, end=0).block(3))
     assert observe(buffer, state) == expected
 
 
-def test_bfloat16_in_format_1(tmp_path):
+def test_offloaded_frames_in_format_3():
+    buffer, expected = BUFFERS["prioritized"], FIXTURES / "v3" / "offloaded.json"
+    replay = jxr.Stateful(buffer, EXAMPLE, offload=jxr.Offload(fields=["frames"]))
+    replay.load(FIXTURES / "v3" / "offloaded")
+    state = jxr.load(FIXTURES / "v3" / "offloaded", buffer, EXAMPLE)
+    assert observe(buffer, state) == json.loads(expected.read_text())
+    assert_equal(replay.contents(), buffer.contents(state))
+
+
+def test_bfloat16_in_format_1_and_from_there_to_the_newest(tmp_path):
+    needs_orbax()
     x, zeros = (np.arange(10).reshape(5, 2) / 3).astype(jax.numpy.bfloat16), np.zeros(4)
     buffer, example = (
         jxr.Buffer(8, storage=jxr.Compact()),
@@ -186,11 +214,7 @@ def test_bfloat16_in_format_1(tmp_path):
     steps = jax.tree.map(lambda x: x[:4].tolist(), buffer.contents(state)[0])
     assert steps[:4] == (x[:-1].tolist(), x[:-1, 0].tolist(), zeros.tolist(), x[1:].tolist())
     jxr.save(tmp_path, buffer, state)
-    old, new = (
-        json.loads((p / "jaxreplay.json").read_text())
-        for p in (FIXTURES / "v1" / "bfloat16", tmp_path)
-    )
-    assert old == new
+    assert_equal(buffer.contents(jxr.load(tmp_path, buffer, example)), buffer.contents(state))
 
 
 def observe(buffer, state):

@@ -1,8 +1,11 @@
 """If `save` returns the checkpoint loads, and at no moment is there none."""
 
 import dataclasses
+import errno
+import json
 import os
 import shutil
+import signal
 import threading
 from pathlib import Path
 
@@ -10,13 +13,11 @@ import numpy as np
 import pytest
 from history import assert_equal
 from pairs import first_quick
+from test_checkpoint import needs_orbax
+from test_threads import alarms
 
 import jaxreplay as jxr
-from jaxreplay._checkpoint import blocks
-
-pytest.importorskip("orbax.checkpoint")
-pytest.importorskip("filelock")
-pytestmark = pytest.mark.recent
+from jaxreplay._checkpoint import blocks, folder
 
 SMALL = jxr.Buffer(1000, sampler=jxr.Prioritized())
 STEP = {"x": np.zeros(8, np.float32)}
@@ -59,7 +60,7 @@ def test_a_mismatch_is_named(saved, changes, example, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 3', "format 3, newer.*Upgrade"),
+        ('"format": 3', '"format": 4', "format 4, newer.*Upgrade"),
         ('"sizes": [1000]', '"sizes": [100]', "damaged.*checksum"),
         ("}", "", "damaged.*cannot be read"),
     ],
@@ -81,6 +82,70 @@ def test_damaged_data(saved, harm):
         file.unlink()
     with pytest.raises(ValueError, match="damaged: jaxreplay-data-1"):
         jxr.load(saved, SMALL, STEP)
+
+
+@pytest.mark.parametrize("name", ["../secret", "/etc/hosts", "jaxreplay-data-1/../../secret"])
+def test_a_manifest_cannot_name_a_file_outside_its_folder(saved, name):
+    manifest = folder.read_manifest(saved)
+    manifest["tables"][0]["blocks"][0][0]["file"] = name
+    (saved / "jaxreplay.json").write_text(json.dumps(manifest | {"crc32": folder._crc(manifest)}))
+    with pytest.raises(ValueError, match="which is no file of a checkpoint"):
+        jxr.load(saved, SMALL, STEP)
+
+
+def refuse(code):
+    def call(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+def test_it_needs_no_links_no_temporary_folder_and_no_renamed_folders(tmp_path, monkeypatch):
+    replace = os.replace
+    for name in ("symlink", "link", "rename"):
+        monkeypatch.setattr(os, name, refuse(errno.EPERM))
+    monkeypatch.setattr(os, "replace", lambda a, b: replace(a, b) if a.is_file() else 1 / 0)
+    monkeypatch.setattr("tempfile.mkdtemp", refuse(errno.EPERM))
+    for value in (1, 2):
+        jxr.save(tmp_path, SMALL, holding(value))
+    assert value_in(tmp_path) == 2
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks(saved, monkeypatch, code):
+    monkeypatch.setattr("fcntl.flock", refuse(code))
+    with pytest.raises(OSError, match=r"has no file locks.*save to a local folder"):
+        jxr.save(saved, SMALL, holding(2))
+    assert SMALL.size(jxr.load(saved, SMALL, STEP)) == 1000
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOENT])
+def test_a_failed_save_that_cannot_read_the_manifest_keeps_the_old_data(saved, monkeypatch, code):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Permission denied"):
+        patch.setattr(Path, "read_bytes", refuse(code))
+        patch.setattr(blocks, "write", refuse(errno.EACCES))
+        jxr.save(saved, SMALL, holding(2))
+    assert SMALL.size(jxr.load(saved, SMALL, STEP)) == 1000
+
+
+@pytest.mark.parametrize("owns_state", [False, True])
+@pytest.mark.parametrize("other", ["same", "other"])
+def test_a_handler_that_saves_during_a_save(tmp_path, monkeypatch, owns_state, other):
+    replay, write = jxr.Stateful(SMALL, STEP), blocks.write
+
+    def save(name, value):
+        replay.state = holding(value)
+        return replay.save(name) if owns_state else jxr.save(name, SMALL, replay.state)
+
+    def signalled(*arguments):
+        monkeypatch.setattr(blocks, "write", write)
+        signal.raise_signal(signal.SIGALRM)
+        return write(*arguments)
+
+    monkeypatch.setattr(blocks, "write", signalled)
+    with alarms(lambda *_: save(tmp_path / other, 2)):
+        save(tmp_path / "same", 1)
+    assert value_in(tmp_path / other) == 2
 
 
 def test_no_checkpoint(tmp_path):
@@ -126,6 +191,7 @@ def test_any_path_that_the_system_takes(name, tmp_path):
 
 
 def test_format_1_opens_from_any_path(tmp_path):
+    needs_orbax()
     moved = shutil.copytree(Path(__file__).parent / "checkpoints/v1/bfloat16", tmp_path / "[a]\\*")
     obs, buffer = np.zeros(2, "bfloat16"), jxr.Buffer(8, storage=jxr.Compact())
     assert buffer.size(jxr.load(moved, buffer, jxr.Transition(obs, obs[0], 0.0, obs, 0, 0))) == 4
@@ -139,16 +205,14 @@ def test_files_of_the_system_are_no_obstacle(tmp_path):
 
 
 def test_a_save_that_would_not_load_replaces_nothing(saved, monkeypatch):
-    before, write = jxr.load(saved, SMALL, STEP), blocks.Blocks.write
+    before, write = jxr.load(saved, SMALL, STEP), blocks.write
 
-    def write_and_lose(self, name, block):
-        entry = write(self, name, block)
-        max(
-            (x for x in (self.folder / name).rglob("*") if x.is_file()), key=os.path.getsize
-        ).unlink()
-        return entry
+    def write_and_lose(*arguments):
+        (entry,) = write(*arguments)
+        (saved / entry["file"]).write_bytes(bytes(entry["bytes"]))
+        return [entry]
 
-    monkeypatch.setattr(blocks.Blocks, "write", write_and_lose)
+    monkeypatch.setattr(blocks, "write", write_and_lose)
     with pytest.raises(OSError, match="left as it was"):
         jxr.save(saved, SMALL, holding(2))
     assert_equal(jxr.load(saved, SMALL, STEP), before)
@@ -159,7 +223,7 @@ def test_interrupted_saves_do_not_pile_up(saved, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(blocks.Blocks, "write", interrupt)
+    monkeypatch.setattr(blocks, "write", interrupt)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             jxr.save(saved, SMALL, holding(2))
@@ -186,7 +250,7 @@ def test_all_is_on_the_disk_before_the_old_data_goes(saved, monkeypatch):
 
 def test_a_save_during_a_load(saved, monkeypatch):
     read, saver = (
-        blocks.Blocks.read,
+        blocks.read,
         threading.Thread(target=jxr.save, args=(saved, SMALL, holding(2))),
     )
 
@@ -196,5 +260,5 @@ def test_a_save_during_a_load(saved, monkeypatch):
             saver.join()
         return read(*arguments)
 
-    monkeypatch.setattr(blocks.Blocks, "read", overtaken)
+    monkeypatch.setattr(blocks, "read", overtaken)
     assert value_in(saved) == 2

@@ -148,7 +148,6 @@ def test_steps_by_position_and_views_per_call(view):
 @pytest.mark.recent
 @pytest.mark.devices
 def test_parts_written_as_the_manual_says(tmp_path):
-    pytest.importorskip("orbax.checkpoint")
     manual, parts = (Path(__file__).parent.parent / "docs/contributing.md").read_text(), {}
     for snippet in re.findall(r"(?ms)^```python\n(.*?)^(?:buffer =|```)", manual):
         exec(snippet, parts)

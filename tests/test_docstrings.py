@@ -12,9 +12,8 @@ import pytest
 
 import jaxreplay as jxr
 
-WITH_METHODS = "Buffer", "Index", "Mixture", "Stateful", "Collector"  # the others are settings
+WITH_METHODS = "Buffer", "Index", "Mixture", "Stateful", "Writer", "Collector"
 QUICK = "Buffer", "Buffer.add", "Stateful"
-NEEDS_ORBAX = "save", "load", "Stateful.save"
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:minari",  # it asks for an author, a link and more
     "ignore::ResourceWarning",
@@ -59,8 +58,6 @@ def test_every_public_name_is_documented():
     "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in PUBLIC]
 )
 def test_its_example(name, tmp_path, monkeypatch):
-    if name in NEEDS_ORBAX:
-        pytest.importorskip("orbax.checkpoint")
     monkeypatch.chdir(tmp_path)
     run(name, PUBLIC[name])
 

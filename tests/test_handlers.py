@@ -14,7 +14,7 @@ from pairs import slow
 from test_threads import alarms, held
 
 import jaxreplay as jxr
-from jaxreplay._host import stateful
+from jaxreplay._host import saving, stateful
 
 HOST = str(Path(stateful.__file__).parent)
 
@@ -99,7 +99,7 @@ LIMITED = {"prefetch": 1, "limit": jxr.RateLimit(1, slack=1e9)}
 def test_a_handler_at_every_point(action, calls, every_opcode, options, monkeypatch):
     script, runs = Script(**options), []
 
-    def save(path, buffer, state):
+    def save(path, buffer, state, more):
         """Reads all, as the real one does, which is too slow to run at every point."""
         steps, mask = jax.device_get(buffer.contents(state))
         steps = steps[mask].tolist()
@@ -118,7 +118,7 @@ def test_a_handler_at_every_point(action, calls, every_opcode, options, monkeypa
             script.replay.buffer = script.replay.buffer
         runs.append(point)
 
-    monkeypatch.setattr(stateful, "save", save)
+    monkeypatch.setattr(saving.io, "write", save)
     getattr(script, calls)()
     with alarms(handler):
         for point in itertools.count():
@@ -133,14 +133,12 @@ def test_a_handler_at_every_point(action, calls, every_opcode, options, monkeypa
 
 def test_a_handler_while_the_users_function_is_traced(tmp_path):
     replay, seen = jxr.Stateful(jxr.Buffer(8), 0, output=jax.devices()[-1]), []
-    can_save = jax.__version_info__ >= (0, 10, 2) and pytest.importorskip("orbax.checkpoint")
 
     def handler(number, frame):
         replay.add(7)
         replay.extend(np.array([8]))
         seen.extend([len(replay), replay.sample(1).data.item(), replay.pop(1)[0].item()])
-        if can_save:
-            replay.save(tmp_path)
+        replay.save(tmp_path)
 
     def learner(x):
         signal.raise_signal(signal.SIGALRM)
@@ -151,9 +149,8 @@ def test_a_handler_while_the_users_function_is_traced(tmp_path):
     with alarms(handler):
         assert jax.jit(jax.grad(learner))(1.0) == 2
     assert seen in ([2, 7, 7], [2, 8, 7]) and held(replay) == [8]
-    if can_save:
-        replay.state = jxr.load(tmp_path, replay.buffer, 0)
-        assert held(replay) == [8]
+    replay.load(tmp_path)
+    assert held(replay) == [8]
 
 
 @pytest.mark.parametrize("handler", [signal.default_int_handler, lambda *_: sys.exit()])
@@ -164,7 +161,7 @@ def test_only_ctrl_c_interrupts_a_save(handler, monkeypatch):
         signal.raise_signal(signal.SIGALRM)
         finished.append(True)
 
-    monkeypatch.setattr(stateful, "save", save)
+    monkeypatch.setattr(saving.io, "write", save)
     with alarms(handler), pytest.raises((KeyboardInterrupt, SystemExit)):
         replay.save("nowhere")
     assert bool(finished) == (handler is not signal.default_int_handler)

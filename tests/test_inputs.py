@@ -2,7 +2,9 @@
 
 import collections
 import sys
+from pathlib import Path
 
+import history
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,17 +202,19 @@ def test_mistake(message):
         MISTAKES[message]()
 
 
-@pytest.mark.recent
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[checkpoint\]"'):
         jxr.save(tmp_path, jxr.Buffer(8), init())
+    with pytest.raises(ImportError, match=r'pip install "\.\[offload\]"'):
+        jxr.Stateful(jxr.Buffer(8), np.zeros(2000, np.uint8), offload=jxr.Offload())
 
 
-def test_what_needs_a_recent_jax_says_so(monkeypatch, tmp_path):
+def test_what_needs_a_recent_jax_says_so(monkeypatch):
     monkeypatch.setattr(compat, "_VERSION", (0, 5, 3))
-    mesh, buffer = jax.sharding.Mesh(jax.devices()[:1], "data"), jxr.Buffer(8, 1)
-    for call in (lambda: jxr.Sharded(buffer, mesh), lambda: jxr.load(tmp_path, buffer, 0)):
+    mesh, buffer = jax.sharding.Mesh(jax.devices()[:1], "data"), jxr.Buffer(24, 4)
+    old = Path(__file__).parent / "checkpoints/v1/uniform"
+    for call in (lambda: jxr.Sharded(buffer, mesh), lambda: jxr.load(old, buffer, history.EXAMPLE)):
         with pytest.raises(ImportError, match=r"needs JAX 0\.10\.2 or later"):
             call()
 

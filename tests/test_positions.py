@@ -137,6 +137,25 @@ def test_a_mixture_follows_its_shares_in_every_run_of_rows():
         assert mixture.buffers[name].stats(states[name]).max_priority == int(largest)
 
 
+def test_traced_shares_choose_each_rows_member_at_random():
+    mixture, states = mixed([1, 1, 1])
+    sample = jax.jit(lambda shares: mixture.sample(states, KEY, (2000, 10), shares=shares))
+    for shares in ([0.02, 0.98, 0.0], [1.0, 2.0, 5.0]):
+        batch = sample(dict(zip("abc", shares, strict=True)))
+        source = np.asarray(mixture.source(batch.index))
+        assert (source == batch.data // 10).all() and (batch.probability == 0.25).all()
+        found = np.bincount(source.ravel(), minlength=3) / source.size
+        np.testing.assert_allclose(found, np.divide(shares, sum(shares)), rtol=0.15)
+    updated = mixture.update_priorities(states, batch.index, batch.data)
+    assert [mixture.buffers[x].stats(updated[x]).max_priority for x in "bc"] == [13, 23]
+    nothing = sample(dict.fromkeys("abc", 0.0))
+    assert not (nothing.mask.any() or nothing.weight.any())
+    with pytest.raises(ValueError, match="At least one share"):
+        mixture.sample(states, KEY, 4, shares=dict.fromkeys("abc", 0))
+    with pytest.warns(UserWarning, match=r"'c' gets no row of a batch of 4.*shares="):
+        mixed([1, 1, 0.01])[0].sample(states, KEY, 4)
+
+
 def test_an_empty_member_and_one_without_a_share():
     mixture, states = mixed([1, 3, 0], empty="a")
     batch = jax.jit(jxr.Mixture.sample, static_argnums=3)(mixture, states, KEY, (2, 4))
@@ -155,6 +174,7 @@ def test_a_mixture_of_sharded_buffers(kind):
     mixture = jxr.Mixture({"a": sharded, "b": sharded}, {"a": 2, "b": 1})
     states = {n: sharded.add(sharded.init(0), np.arange(4) + 10 * (n == "b")) for n in "ab"}
     batch = mixture.sample(states, KEY, 12)
+    assert mixture.sample(states, KEY, 12, shares={"a": 0, "b": 1}).index.source.all()
     states = mixture.update_priorities(states, batch.index, batch.data)
     assert [sharded.stats(states[name]).max_priority for name in "ab"] == [3, 13]
     with pytest.raises(ValueError, match="rows for 'a'=6 does not divide"):

@@ -1,5 +1,6 @@
 """What takes real processes: kills, rival saves, and one buffer across two of them."""
 
+import random
 import signal
 import time
 
@@ -7,12 +8,11 @@ import jax
 import numpy as np
 import pytest
 from history import assert_equal
-from processes import BUFFER, COUNTING, STEP, child, filled, pair, summary
+from processes import BUFFER, COUNTING, STEP, child, filled, numbers_in, offloaded, pair, summary
 
 import jaxreplay as jxr
 
-pytest.importorskip("orbax.checkpoint")
-pytestmark = [pytest.mark.slow, pytest.mark.recent]
+pytestmark = pytest.mark.slow
 
 
 def kill_when(path, first, saves, pattern):
@@ -34,7 +34,7 @@ def test_a_kill_during_save_leaves_the_previous_checkpoint(tmp_path):
         jxr.load(tmp_path, BUFFER, STEP)
 
     interrupted = 0
-    for first, pattern in (100, "*"), (200, "*-data-*/*-4"), (300, "*-data-*/1-0"):
+    for first, pattern in (100, "*"), (200, "*-data-*/*-4-*"), (300, "*-data-*/1-0-*"):
         value = kill_when(tmp_path, first, saves=1, pattern=pattern)
         state = jxr.load(tmp_path, BUFFER, STEP)
         loaded = int(np.asarray(BUFFER.contents(state)[0]).min())
@@ -46,6 +46,7 @@ def test_a_kill_during_save_leaves_the_previous_checkpoint(tmp_path):
 
 
 @pytest.mark.devices
+@pytest.mark.recent
 def test_two_processes_share_a_buffer_and_its_checkpoint(tmp_path):
     sharded = jxr.Sharded(BUFFER, jax.sharding.Mesh(jax.devices(), "data"))
     assert pair("share", tmp_path) == [summary(sharded, filled(sharded, 0))] * 2
@@ -71,6 +72,34 @@ def test_a_disk_without_room(tmp_path):
         assert "left as it was" in process.stdout.read()
     assert_equal(jxr.load(tmp_path, BUFFER, STEP), filled(BUFFER, 7))
     assert len(list(tmp_path.glob("*data*"))) == 1
+
+
+def test_kills_while_it_adds_frees_and_saves_over_earlier_files(tmp_path):
+    rng, replay = random.Random(0), offloaded(tmp_path / "mine")
+    for _ in range(6):
+        with child("add_free_and_save", tmp_path) as process:
+            returned = [process.stdout.readline() for _ in range(3)]
+            time.sleep(rng.uniform(0, 0.3))
+            process.kill()
+            last = int([*returned, *process.stdout.readlines()][-1])
+        replay.load(tmp_path / "saved")
+        assert numbers_in(replay)[-1] in (last, last + 40)
+        assert len(list((tmp_path / "work").iterdir())) == 1  # each run removes the last one's
+    assert len(replay) == 256
+
+
+def test_offloading_to_a_disk_without_room(tmp_path):
+    with child("fill_the_disk", tmp_path) as process:
+        added = int(process.stdout.read())
+    (replay := offloaded(tmp_path)).load(tmp_path / "saved")
+    assert numbers_in(replay) == list(range(added)) and 80 < added < 130
+
+
+def test_a_save_at_exit(tmp_path):
+    with child("save_at_exit", tmp_path) as process:
+        assert process.wait() == 0 and not list((tmp_path / "work").iterdir())
+    (replay := offloaded(tmp_path)).load(tmp_path / "saved")
+    assert numbers_in(replay) == list(range(30))
 
 
 def test_ctrl_c_and_then_save(tmp_path):

@@ -41,7 +41,7 @@ def test_one_side_can_always_go_on(parts):
     buffer = jxr.Buffer(12, 1, **WITHHOLDING[parts])
     for limit in LIMITS:
         replay, source = jxr.Stateful(buffer, EXAMPLE, limit=limit), Source(1, end=0.12, skip=0)
-        replay._advisor.left = np.inf  # these steps have gaps, and Compact is meant to evict
+        replay._layers.advisor.left = np.inf  # these steps have gaps, and Compact is meant to evict
         added = sampled = 0
         step = jax.tree.map(lambda x: x[0], source.block(1)[0])
         while added < 60:
@@ -82,6 +82,12 @@ def test_popped_steps_count_as_sampled():
         replay.add(number, timeout=0)
         assert replay.pop(1)[0].tolist() == [number - 1]
     assert [went(replay.add, 0) for _ in range(5)] == [True] * 4 + [False]
+
+
+def test_a_limit_that_holds_back_only_the_learner():
+    replay = jxr.Stateful(jxr.Buffer(8), 0, limit=jxr.RateLimit(2, slack=1, block_adds=False))
+    assert not went(replay.sample, 4) and went(replay.extend, np.arange(51))
+    assert [went(replay.sample, 4) for _ in range(26)] == [True] * 25 + [False]
 
 
 def test_the_gate_alone():

@@ -116,9 +116,7 @@ def test_a_refused_step_loses_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.recent
 def test_it_resumes_from_a_checkpoint(tmp_path):
-    pytest.importorskip("orbax.checkpoint")
     first, second = jxr.Stateful(BUFFER, EXAMPLE), jxr.Stateful(BUFFER, EXAMPLE, seed=1)
     cycle(first, Source(2, skip=0))
     first.save(tmp_path)

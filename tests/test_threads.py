@@ -173,10 +173,8 @@ def test_an_interrupt_ends_a_wait():
     assert held(replay) == [1]
 
 
-@pytest.mark.recent
 @pytest.mark.slow
 def test_saving_while_a_thread_adds(tmp_path):
-    pytest.importorskip("orbax.checkpoint")
     with ThreadPoolExecutor(1) as pool, counting() as replay:
         replay.add(0)
         pool.submit(lambda: [(replay.add(t), time.sleep(1e-3)) for t in range(1, 10**5)])

@@ -1,5 +1,6 @@
 """Reduces steps, on their device, to the few numbers that `diagnose` judges them by."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jaxreplay._ops.arrays import take
 from jaxreplay._ops.dtypes import bits, to_plain
 from jaxreplay._ops.search import split_rank
 from jaxreplay._ring.flags import has_episodes
-from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.spec import Spec, named_leaves
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, PyTree, Transition
 
@@ -64,20 +65,36 @@ def marks(parts: Parts, state: State, first: Array, most: Array, *, rows: int) -
 
     Each shard numbers those ring after ring, and marks `rows` of them from the `first` on.
     """
+    found = marked(*_taken(parts, state, first, most, rows), state.layout.value.spec)
+    return jax.tree.map(parts.peers.gather, found)
+
+
+@operation()
+def unmarked(
+    parts: Parts, state: State, first: Array, most: Array, *, rows: int
+) -> tuple[Marks, PyTree]:
+    """What `marks` passes to `marked`, for a caller that keeps some leaves outside the state."""
+    return jax.tree.map(parts.peers.gather, _taken(parts, state, first, most, rows))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def marked(places: Marks, steps: PyTree, spec: Spec) -> Marks:
+    return places._replace(
+        nonfinite={name: ~_flat(jnp.isfinite(x)).all(1) for name, x in float_leaves(steps).items()},
+        seams=_seams(steps) if has_seams(spec.step) else None,
+    )
+
+
+def _taken(
+    parts: Parts, state: State, first: Array, most: Array, rows: int
+) -> tuple[Marks, PyTree]:
     ring, rank = state.ring, first + jnp.arange(rows, dtype=first.dtype)
     counts = jnp.minimum(ring.size, jnp.abs(most))
     env, position = split_rank(rank, counts)
     position += take(jnp.where(most > 0, ring.size - counts, 0), env)
     slot = ring.slot(env, take(ring.size, env) - 1 - position)
-    steps = reading.stored(parts, state, slot)
-    found = Marks(
-        jnp.where(rank < counts.sum(dtype=rank.dtype), env + parts.peers.me * parts.envs, -1),
-        position,
-        ring.serial(slot),
-        {name: ~_flat(jnp.isfinite(x)).all(1) for name, x in float_leaves(steps).items()},
-        _seams(steps) if has_seams(state.layout.value.spec.step) else None,
-    )
-    return jax.tree.map(parts.peers.gather, found)
+    env = jnp.where(rank < counts.sum(dtype=rank.dtype), env + parts.peers.me * parts.envs, -1)
+    return Marks(env, position, ring.serial(slot), {}, None), reading.stored(parts, state, slot)
 
 
 def _seams(steps: Transition) -> Seams:

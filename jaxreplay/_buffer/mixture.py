@@ -16,8 +16,9 @@ from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.methods import BatchSize
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._buffer.spread import Spread
-from jaxreplay._ops.arrays import NOWHERE
+from jaxreplay._ops.arrays import NOWHERE, expand
 from jaxreplay._ops.compat import without_explicit_axes
+from jaxreplay._ops.warn import warn
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers, detached
 from jaxreplay._ring.index import Index
@@ -65,11 +66,9 @@ class Mixture:
             if isinstance(self.shares[name], jax.core.Tracer):
                 raise TypeError(
                     "shares decide how many rows a member draws, so they must be Python numbers, "
-                    "but they are traced. Build the Mixture outside jit."
+                    "but they are traced. Pass traced ones to sample(..., shares=)."
                 )
-            check_range(f"shares[{name!r}]", self.shares[name])
-        if not sum(self.shares.values()):
-            raise ValueError(f"At least one share must be above 0, got {self.shares}.")
+        _checked(self.shares)
         names = sorted(self.buffers)
         object.__setattr__(self, "buffers", {name: self.buffers[name] for name in names})
         object.__setattr__(self, "shares", {name: float(self.shares[name]) for name in names})
@@ -83,8 +82,14 @@ class Mixture:
         key: Array,
         batch_size: BatchSize,
         beta: Scalar | None = None,
+        *,
+        shares: Mapping[Any, Scalar] | None = None,
     ) -> Batch:
         """Returns one `Batch` of all members' rows. The arguments are as for `Buffer.sample`.
+
+        `shares` replaces the mixture's own for this call, and may be traced. Each row's member is
+        then random, with these chances, so a share may follow a schedule or be less than one row.
+        That draws a whole batch from each member. If all traced shares are 0, all rows are masked.
 
         Examples:
             >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
@@ -95,7 +100,18 @@ class Mixture:
         """
         key = checks.key(key, "sample(states, key, batch_size)")
         shape = checks.batch_shape(batch_size, beta)
-        return _sample(self, self._check_keys("states", states), key, detached(beta), shape)
+        states = self._check_keys("states", states)
+        if shares is not None:
+            shares = _checked(self._check_keys("shares", shares))
+            return _sample_by_chance(self, states, key, detached(beta), shares, shape)
+        counts = _row_counts(list(self.shares.values()), shape[-1])
+        for (name, share), rows in zip(self.shares.items(), counts, strict=True):
+            if share and not rows:
+                warn(
+                    f"{name!r} gets no row of a batch of {shape[-1]}, so it is never drawn. Pass "
+                    "the shares to sample(..., shares=), which draws each row's member at random."
+                )
+        return _sample(self, states, key, detached(beta), shape)
 
     def update_priorities(
         self, states: Mapping[Any, State], index: Index, priority: Numbers
@@ -163,6 +179,15 @@ class Mixture:
         return dict(given)
 
 
+def _checked(shares: Mapping[Any, Any]) -> dict[Any, Any]:
+    for name, share in shares.items():
+        check_range(f"shares[{name!r}]", share)
+    is_traced = any(isinstance(share, jax.core.Tracer) for share in shares.values())
+    if not is_traced and not any(shares.values()):
+        raise ValueError(f"At least one share must be above 0, got {shares}.")
+    return {name: checks.amounts(share) for name, share in shares.items()}
+
+
 def _row_counts(shares: list[float], rows: int) -> list[int]:
     exact = [
         round(rows * share / sum(shares), 9) for share in shares
@@ -192,8 +217,37 @@ def _sample(mixture: Mixture, states: Any, key: Array, beta: Any, shape: tuple[i
     return without_explicit_axes(functools.partial(_mixed, counts), list(batches.values()))
 
 
-def _mixed(counts: list[int], batches: list[Batch]) -> Batch:
-    axis = batches[0].weight.ndim - 1
+@functools.partial(jax.jit, static_argnums=5)
+def _sample_by_chance(
+    mixture: Mixture, states: Any, key: Array, beta: Any, shares: Any, shape: tuple[int, ...]
+) -> Batch:
+    batches = {
+        name: buffer.sample(states[name], jax.random.fold_in(key, number), shape, beta)
+        for number, (name, buffer) in enumerate(mixture.buffers.items())
+    }
+    _check_alike(batches, len(shape))
+    chances = jnp.stack([jnp.asarray(shares[name], jnp.float32) for name in batches])
+    key = jax.random.fold_in(key, len(batches))
+    return without_explicit_axes(_picked, key, chances, list(batches.values()))
+
+
+def _picked(key: Array, chances: Array, batches: list[Batch]) -> Batch:
+    chances = jnp.where(chances > 0, chances, 0)
+    member = jax.random.categorical(key, jnp.log(chances), shape=batches[0].weight.shape)
+
+    def pick(first: Array, *others: Array) -> Array:
+        for number, other in enumerate(others, 1):
+            first = jnp.where(expand(member == number, other), other, first)
+        return first
+
+    batch, any_chance = jax.tree.map(pick, *_labelled(batches)), chances.max() > 0
+    index = dataclasses.replace(batch.index, env=jnp.where(any_chance, batch.index.env, NOWHERE))
+    probability, weight = (jnp.where(any_chance, x, 0) for x in (batch.probability, batch.weight))
+    return Batch(batch.data, index, probability, weight, batch.mask & any_chance, batch.relabeled)
+
+
+def _labelled(batches: list[Batch]) -> list[Batch]:
+    """The batches with one structure, and with their member's number in their index."""
     relabels = any(batch.relabeled is not None for batch in batches)
     ranks = any(batch.index.goal is not None for batch in batches)
 
@@ -204,17 +258,23 @@ def _mixed(counts: list[int], batches: list[Batch]) -> Batch:
         if relabels and relabeled is None:
             relabeled = jnp.zeros_like(env, bool)
         index = Index(env, batch.index.serial, goal, jnp.full_like(env, number))
-        batch = batch._replace(index=index, relabeled=relabeled)
-        return jax.tree.map(lambda x: jax.lax.slice_in_dim(x, 0, counts[number], axis=axis), batch)
+        return batch._replace(index=index, relabeled=relabeled)
 
+    return [uniform(*pair) for pair in enumerate(batches)]
+
+
+def _mixed(counts: list[int], batches: list[Batch]) -> Batch:
+    before = (slice(None),) * (axis := batches[0].weight.ndim - 1)
     # Each member's rows lie evenly along the batch.
     order = np.argsort(
         np.concatenate([(np.arange(n) + 0.5) / max(n, 1) for n in counts]), kind="stable"
     )
-    return jax.tree.map(
-        lambda *x: jnp.concatenate(x, axis)[(slice(None),) * axis + (order,)],
-        *(uniform(*pair) for pair in enumerate(batches)),
-    )
+
+    def mix(*leaves: Array) -> Array:
+        own = [x[(*before, slice(rows))] for x, rows in zip(leaves, counts, strict=True)]
+        return jnp.concatenate(own, axis)[(*before, order)]
+
+    return jax.tree.map(mix, *_labelled(batches))
 
 
 def _check_alike(batches: dict[Any, Batch], lead: int) -> None:

@@ -1,82 +1,54 @@
-"""A block of a table on disk: an Orbax checkpoint of its columns."""
+"""A block of a table on disk: a file for each device's environments, with an array per column."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator
+import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxreplay._ops.dtypes import bits
-from jaxreplay._ops.extras import require
+from jaxreplay._checkpoint import files
 from jaxreplay._ring.saved import Columns
-from jaxreplay._ring.types import Array
 
 
-class UnreadableError(Exception):
-    """A block is not as it was written."""
+def write(generation: Path, stem: str, block: Columns, axis: int) -> list[files.Entry]:
+    """Write the shards that this process holds. `axis` is that of the environments."""
+    shards: dict[tuple[int, int], list[Any]] = {}
+    for _, column in sorted(block.items()):
+        for shard in column.addressable_shards:
+            if shard.replica_id == 0:
+                envs = shard.index[axis].indices(column.shape[axis])[:2]
+                shards.setdefault(envs, []).append(jax.device_get(shard.data))
+    return [
+        files.write_arrays(generation, f"{stem}-{envs[0]}", arrays) | {"envs": list(envs)}
+        for envs, arrays in shards.items()
+    ]
 
 
-class Blocks(NamedTuple):
-    """The blocks in one generation's folder."""
+def read(
+    path: Path, axis: int, entries: list[files.Entry], names: list[str], sharding: Any
+) -> Columns:
+    """Without a sharding the columns come as NumPy, so that they tie the state to no device."""
+    envs, before = entries[-1]["envs"][1], (slice(None),) * axis
+    arrays = functools.cache(lambda number: files.read_arrays(path, entries[number]))
 
-    folder: Path
-    checkpointer: Any
+    def part(column: int, low: int, high: int) -> Any:
+        pieces = [
+            arrays(number)[column][(*before, slice(max(low - first, 0), high - first))]
+            for number, (first, last) in enumerate(entry["envs"] for entry in entries)
+            if first < high and low < last
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
 
-    def write(self, name: str, block: Columns) -> dict[str, Any]:
-        """Returns the block's entry in the manifest."""
-        self.checkpointer.save(self.folder / name, _numbered(block))
-        return {"folder": name, "checksum": int(checksum(block))}
+    def column(number: int) -> Any:
+        if sharding is None:
+            return part(number, 0, envs)
+        places = sharding.addressable_devices_indices_map((1,) * axis + (envs,))
+        shards = [
+            jax.device_put(part(number, *index[axis].indices(envs)[:2]), device)
+            for device, index in places.items()
+        ]
+        shape = (*shards[0].shape[:axis], envs, *shards[0].shape[axis + 1 :])
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-    def read(self, entry: dict[str, Any], like: dict[str, Any]) -> Columns:
-        """A column without a sharding comes as NumPy, so that it ties the state to no device."""
-        ocp, like = require("orbax.checkpoint", "checkpoint"), _numbered(names := like)
-        wanted = {
-            key: ocp.ArrayRestoreArgs(sharding=x.sharding)
-            if x.sharding
-            else ocp.RestoreArgs(restore_type=np.ndarray)
-            for key, x in like.items()
-        }
-        try:
-            arrays = self.checkpointer.restore(self.folder / entry["folder"], restore_args=wanted)
-            block = {column: arrays[str(i)] for i, column in enumerate(sorted(names))}
-        except MemoryError:
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many kinds
-            raise UnreadableError(f"{entry['folder']} cannot be read ({error})") from error
-        if int(checksum(block)) != entry["checksum"]:
-            raise UnreadableError(f"{entry['folder']} fails its checksum")
-        return block
-
-
-@contextlib.contextmanager
-def opened(folder: Path) -> Iterator[Blocks]:
-    """Orbax misreads paths with characters such as `*` or `?`, so it gets a plainly named link."""
-    ocp = require("orbax.checkpoint", "checkpoint")
-    handler = ocp.PyTreeCheckpointHandler()
-    with tempfile.TemporaryDirectory() as plain, ocp.Checkpointer(handler) as checkpointer:
-        (link := Path(plain, "blocks")).symlink_to(folder, target_is_directory=True)
-        yield Blocks(link, checkpointer)
-
-
-def _numbered(block: dict[str, Any]) -> dict[str, Any]:
-    """Orbax makes file names of keys, and a leaf's name may hold anything."""
-    return {str(number): block[name] for number, name in enumerate(sorted(block))}
-
-
-@jax.jit
-def checksum(block: dict[str, Array]) -> Array:
-    """A sum of words weighted by odd numbers that depend on their place, but not on sharding."""
-    total = jnp.uint32(0)
-    for name in sorted(block):
-        words = bits(block[name]).astype(jnp.uint32)
-        place = jnp.zeros_like(words)
-        for axis, size in enumerate(words.shape):
-            place = place * size + lax.broadcasted_iota(jnp.uint32, words.shape, axis)
-        weights = place * np.uint32(0x9E3779B2) + 1
-        total = total * 31 + jnp.sum((words ^ words >> 16) * weights, dtype=jnp.uint32)
-    return total
+    return {name: column(number) for number, name in enumerate(sorted(names))}

@@ -1,10 +1,11 @@
-"""A checkpoint's folder: a manifest, which names the one generation of data that counts.
+"""A checkpoint's folder: a manifest, which names the files that count.
 
-A save writes a new generation and then replaces the manifest in one rename, so at every
+A save writes a new generation of files and then replaces the manifest in one rename, so at every
 moment the folder holds a whole checkpoint, or none yet.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -14,13 +15,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxreplay._checkpoint import files
 from jaxreplay._checkpoint.processes import on_first, together
 from jaxreplay._ops.extras import require
 
-FORMAT = 2
+FORMAT = 3
 _MANIFEST, _DRAFT, _LOCK = "jaxreplay.json", "jaxreplay.json.tmp", "jaxreplay.lock"
 _GENERATION = re.compile(r"jaxreplay-data-(\d+)")
 _SYSTEM = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini")  # files that systems leave
+_UNSUPPORTED = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL
 
 
 def resolve(path: str | os.PathLike[str]) -> Path:
@@ -36,9 +39,23 @@ def damaged(path: Path, cause: str) -> ValueError:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait until no other save runs in `path`, and keep all others waiting."""
-    lock = require("filelock", "checkpoint").FileLock(path / _LOCK)
+    # A soft lock is only a file, which a killed job would leave behind for ever.
+    lock = require("filelock", "checkpoint").FileLock(path / _LOCK, fallback_to_soft=False)
+
+    def take() -> None:
+        try:
+            held.enter_context(lock)
+        except (NotImplementedError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
+                raise
+            raise OSError(
+                f"The file system of {path} has no file locks, which keep two saves from ruining "
+                "each other. Mount it with locks (Lustre's flock or localflock, NFS's "
+                "local_lock=flock), or save to a local folder and copy that."
+            ) from error
+
     with contextlib.ExitStack() as held:
-        on_first(lambda: held.enter_context(lock))
+        on_first(take)
         yield
 
 
@@ -60,9 +77,13 @@ def new_generation(path: Path) -> Iterator[Path]:
             raise
 
 
+def sync(generation: Path) -> None:
+    _sync(*generation.iterdir(), generation)
+
+
 def commit(generation: Path, manifest: dict[str, Any]) -> None:
-    """Sync the data, then switch to the new manifest, and only then remove the old data."""
-    path, manifest = generation.parent, manifest | {"data": generation.name}
+    """Once the data is synced: switch to the new manifest, and only then remove the old data."""
+    path, manifest = generation.parent, {"format": FORMAT} | manifest
 
     def switch() -> None:
         (path / _DRAFT).write_text(json.dumps(manifest | {"crc32": _crc(manifest)}) + "\n")
@@ -71,7 +92,6 @@ def commit(generation: Path, manifest: dict[str, Any]) -> None:
         _sync(path)
         _sweep(path)
 
-    together(lambda: _sync(*generation.rglob("*"), generation))
     on_first(switch)
 
 
@@ -90,16 +110,21 @@ def _claim(path: Path) -> None:
 
 
 def _sweep(path: Path) -> None:
-    """Remove all generations but the manifest's. If the manifest is damaged, all are kept."""
+    """Remove the data that the manifest does not name. If it cannot be read, all is kept."""
     try:
-        live = read_manifest(path)["data"]
-    except FileNotFoundError:
-        live = None
-    except ValueError:
+        names = os.listdir(path)
+        manifest = read_manifest(path) if _MANIFEST in names else {}
+    except (OSError, ValueError):
         return
-    for entry in path.iterdir():
-        if _GENERATION.fullmatch(entry.name) and entry.name != live:
-            shutil.rmtree(entry, ignore_errors=True)
+    live = {path / entry["file"] for entry in files.named_in(manifest)}
+    in_use = {file.parent for file in live}
+    for name in filter(_GENERATION.fullmatch, names):
+        if path / name in in_use:
+            with contextlib.suppress(OSError):
+                for file in set((path / name).iterdir()) - live:
+                    file.unlink()
+        elif name != manifest.get("data"):  # formats 1 and 2 name a whole generation
+            shutil.rmtree(path / name, ignore_errors=True)
 
 
 def _sync(*paths: Path) -> None:
@@ -107,19 +132,22 @@ def _sync(*paths: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:  # some mounted buckets cannot sync a folder, and need not
+            if error.errno not in _UNSUPPORTED or not path.is_dir():
+                raise
         finally:
             os.close(descriptor)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    if not (path / _MANIFEST).is_file():
-        why = (
-            f"it has no {_MANIFEST}, so no save there finished" if path.exists() else "no such path"
-        )
-        raise FileNotFoundError(f"There is no checkpoint at {path}: {why}.")
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         newer = manifest["format"] > FORMAT
+    except (FileNotFoundError, NotADirectoryError):
+        why = (
+            f"it has no {_MANIFEST}, so no save there finished" if path.exists() else "no such path"
+        )
+        raise FileNotFoundError(f"There is no checkpoint at {path}: {why}.") from None
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, f"{_MANIFEST} cannot be read") from error
     if newer:

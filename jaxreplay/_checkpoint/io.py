@@ -1,28 +1,28 @@
 """`save` and `load`. They move one block of rows at a time, so the state is never held twice."""
 
 import contextlib
-import math
+import functools
 import os
-import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
 from jaxreplay._buffer.methods import spec_of
 from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._checkpoint import blocks, folder, logical, manifest
-from jaxreplay._checkpoint.processes import to_host
+from jaxreplay._checkpoint import blocks, files, folder, logical, manifest, old_blocks, tables
+from jaxreplay._checkpoint.packs import Packs
+from jaxreplay._checkpoint.processes import gathered, on_first, together
 from jaxreplay._checkpoint.runner import Runner
-from jaxreplay._ops.compat import require_recent
-from jaxreplay._ops.extras import require
+from jaxreplay._checkpoint.runs import Frame
+from jaxreplay._ops.signals import SignalsHeld
 from jaxreplay._ring import checks
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree
 
-BLOCK_BYTES = 2**26  # per device
+T = TypeVar("T")
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
@@ -30,7 +30,7 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
 
     If it returns, the checkpoint loads: an existing one is replaced only once the new one has
     been read back and is on the disk. No other folder is ever replaced. A second save to the
-    same folder waits for the first.
+    same folder waits for the first, and so do signal handlers, though Ctrl-C interrupts it.
 
     Args:
         path: A folder. With several processes, all call this, with a path that they share.
@@ -41,31 +41,8 @@ def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -
         >>> buffer = jxr.Buffer(4)
         >>> jxr.save("replay", buffer, buffer.add(buffer.init(0), 7))
     """
-    path = _prepare(path)
-    run = Runner(buffer, _stack_of(state))
-    about = manifest.describe(run.parts, state.layout.value.spec) | {"stack": run.stack}
-    about |= manifest.from_counts(to_host(run(logical.counts)(state)))
-    depths, version = {}, 1
-    for name, (rows, kind) in to_host(run(logical.tables)(state)).items():
-        if rows.any() or kind.value[1] == 1:  # empty newer tables are left out, for older readers
-            depths[name], version = max(int(rows.max()), 1), max(version, kind.value[1])
-
-    with folder.new_generation(path) as generation:
-        try:
-            with blocks.opened(generation) as disk:
-                tables = [
-                    _write(run, state, disk, number, *table)
-                    for number, table in enumerate(depths.items())
-                ]
-                for table in tables:
-                    like = run.block(state, table["name"], table["rows"])
-                    for entry in table["blocks"]:
-                        disk.read(entry, like)
-        except (blocks.UnreadableError, OSError, ValueError) as error:  # ValueError: TensorStore's
-            raise OSError(
-                f"Could not save to {path}, which is left as it was. Is the disk full? {error}"
-            ) from error
-        folder.commit(generation, {"format": version} | about | {"tables": tables})
+    with SignalsHeld(allow_ctrl_c=True):
+        write(path, buffer, state)
 
 
 def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree) -> State:
@@ -76,7 +53,7 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
     process saves there, it gives the old state or the new one.
 
     Args:
-        path: A folder that `save` wrote.
+        path: A folder that `save` or `Stateful.save` wrote.
         buffer: The `Buffer` or `Sharded` that will use the state.
         example: As for `init`. It must match the saved one exactly, also in dtypes.
 
@@ -89,23 +66,85 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
         >>> print(larger.size(jxr.load("replay", larger, example=0)))
         1
     """
-    path = _prepare(path)
+
+    def restore(path: Path, saved: dict[str, Any]) -> State:
+        run = Runner(buffer, tuple(saved["stack"]))
+        manifest.compare(path, saved, manifest.describe(run.parts, spec_of(buffer, example)))
+        return source(path, saved).restore(run, example)
+
+    return read(path, restore)
+
+
+def write(
+    path: str | os.PathLike[str],
+    buffer: Buffer | Sharded,
+    state: State,
+    more: Callable[[Path], dict[str, Any]] = lambda generation: {},
+) -> None:
+    """`more` may write further files into the new folder, and returns its part of the manifest."""
+    path, run = folder.resolve(path), Runner(buffer, _stack_of(state))
+    about = manifest.describe(run.parts, state.layout.value.spec) | {"stack": run.stack}
+    about |= tables.counts(run, state)
+    cuts = tables.cuts(run, state)
+    with folder.new_generation(path) as generation:
+        try:
+            about["tables"] = [
+                _write_table(run, state, generation, number, name, *cut)
+                for number, (name, cut) in enumerate(cuts.items())
+            ]
+            about |= more(generation)
+            new = [x for x in files.named_in(about) if (path / x["file"]).parent == generation]
+            together(lambda: folder.sync(generation))
+            on_first(lambda: [len(files.read(path, entry)) for entry in new])
+        except (files.UnreadableError, OSError) as error:
+            failure = OSError(f"Could not save to {path}, which is left as it was: {error}")
+            failure.errno = getattr(error, "errno", None)
+            raise failure from error
+        folder.commit(generation, about)
+
+
+def read(path: str | os.PathLike[str], restore: Callable[[Path, dict[str, Any]], T]) -> T:
+    """Returns `restore(path, manifest)`, and tries it again if a save took its files away."""
+    path = folder.resolve(path)
+
+    def attempt(saved: dict[str, Any]) -> T:
+        try:
+            return restore(path, saved)
+        except files.UnreadableError as error:
+            raise folder.damaged(path, str(error)) from error
+
     saved = folder.read_manifest(path)
     # Readers take no lock at first, so that many can read at once, and from a read-only folder.
     if jax.process_count() == 1:
         try:
-            return _read(path, saved, buffer, example)
+            return attempt(saved)
         except ValueError:
             if folder.read_manifest(path) == saved:
                 raise
     with folder.locked(path) if os.access(path, os.W_OK) else contextlib.nullcontext():
-        return _read(path, folder.read_manifest(path), buffer, example)
+        return attempt(folder.read_manifest(path))
 
 
-def _prepare(path: str | os.PathLike[str]) -> Path:
-    require_recent("A checkpoint")
-    require("orbax.checkpoint", "checkpoint")
-    return folder.resolve(path)
+def source(path: Path, saved: dict[str, Any], with_frames: bool = True) -> tables.Source:
+    """A checkpoint's tables. Without `with_frames`, offloaded columns keep their numbers."""
+    read_block: Callable[..., Any] = functools.partial(blocks.read, path, len(saved["stack"]))
+    if saved["format"] < 3:
+        read_block = functools.partial(old_blocks.read, path, saved["data"])
+
+    def each_block(table: dict[str, Any], *arguments: Any) -> Iterator[tables.Block]:
+        for number, entry in reversed(list(enumerate(table["blocks"]))):
+            block = together(functools.partial(read_block, entry, *arguments))
+            yield tables.ages(table["rows"], number), block
+
+    found: dict[str, tables.Table] = {
+        table["name"]: functools.partial(each_block, table) for table in saved["tables"]
+    }
+    if with_frames and (offloaded := saved.get("offloaded")):
+        run_of = Packs.open(path, offloaded).decoder()
+        for name, columns in offloaded["columns"].items():
+            frames = {n: Frame(x["dtype"], tuple(x["shape"]), x["run"]) for n, x in columns.items()}
+            found[name] = tables.with_frames(found[name], frames, run_of)
+    return tables.Source(str(path), saved, found)
 
 
 def _stack_of(state: State) -> tuple[int, ...]:
@@ -118,48 +157,14 @@ def _stack_of(state: State) -> tuple[int, ...]:
     return state.ring.head.shape[:-1]
 
 
-def _write(
-    run: Runner, state: State, disk: blocks.Blocks, number: int, name: str, depth: int
+def _write_table(
+    run: Runner, state: State, generation: Path, number: int, name: str, rows: int, count: int
 ) -> dict[str, Any]:
-    row_bytes = sum(x.size * x.dtype.itemsize for x in run.block(state, name, 1).values())
-    count = math.ceil(depth / max(BLOCK_BYTES * run.devices // row_bytes, 1))
-    read, rows = run(logical.read, table=name), math.ceil(depth / count)
-    entries = [disk.write(f"{number}-{i}", read(state, None, _ages(rows, i))) for i in range(count)]
-    return {"name": name, "rows": rows, "blocks": entries}
-
-
-def _read(path: Path, saved: dict[str, Any], buffer: Buffer | Sharded, example: PyTree) -> State:
-    run = Runner(buffer, tuple(saved["stack"]))
-    spec = spec_of(buffer, example)
-    manifest.compare(path, saved, manifest.describe(run.parts, spec))
-    state = run(logical.begin, donate=True)(run.init(example), manifest.to_counts(saved, run.parts))
-    kinds = jax.eval_shape(run(logical.tables), state)
-
-    def fill(state: State, settled: bool) -> State:
-        for table in (x for x in saved["tables"] if kinds[x["name"]][1].value[0] == settled):
-            write = run(logical.write, donate=True, table=table["name"])
-            like = run.block(state, table["name"], table["rows"])
-            for number, entry in enumerate(table["blocks"]):
-                block = disk.read(entry, like)
-                state = jax.block_until_ready(write(state, block, _ages(table["rows"], number)))
-        return state
-
-    try:
-        with blocks.opened(path / saved["data"]) as disk:
-            # The sampler comes last, as only steps that found room get their priorities.
-            state = fill(run(logical.settle, donate=True)(fill(state, False)), True)
-    except blocks.UnreadableError as error:
-        raise folder.damaged(path, f"{saved['data']}/{error}") from error
-
-    had, kept = np.sum(saved["sizes"]), to_host(state.ring.size).sum()
-    if kept < had:
-        warnings.warn(
-            f"Dropped the oldest {had - kept:,} of the {had:,} steps in {path}: they do not fit "
-            f"this buffer, whose capacity is {run.parts.envs * run.parts.length:,}.",
-            stacklevel=3,
-        )
-    return state
-
-
-def _ages(rows: int, block: int) -> Any:
-    return np.arange(block * rows, (block + 1) * rows, dtype=np.int32)
+    read_block = functools.partial(run(logical.read, table=name), state, None)
+    coming, entries = read_block(tables.ages(rows, 0)), []
+    for i in range(count):
+        # The device gathers the next block while this one is written.
+        block, coming = coming, i + 1 < count and read_block(tables.ages(rows, i + 1))
+        write = functools.partial(blocks.write, generation, f"{number}-{i}", block, len(run.stack))
+        entries.append(sorted(gathered(together(write)), key=lambda entry: entry["envs"]))
+    return {"name": name, "rows": rows, "columns": sorted(block), "blocks": entries}

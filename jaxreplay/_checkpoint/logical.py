@@ -30,10 +30,10 @@ def _tables(parts: Parts, state: State) -> dict[str, tuple[str, Saved]]:
     return {name: (field, x) for field, tables in owners.items() for name, x in tables.items()}
 
 
-def tables(parts: Parts, state: State) -> dict[str, tuple[Array, Static[tuple[bool, int]]]]:
-    """For each table: its rows, whether it is loaded after `settle`, and the format it needs."""
+def tables(parts: Parts, state: State) -> dict[str, tuple[Array, Static[tuple[bool, bool]]]]:
+    """For each table: its rows, whether it is loaded after `settle`, and whether it is optional."""
     return {
-        name: (table.rows, static((field == "sampler", table.format)))
+        name: (table.rows, static((field == "sampler", table.optional)))
         for name, (field, table) in _tables(parts, state).items()
     }
 

@@ -31,11 +31,11 @@ class Advisor:
         self.is_bulk = False  # whether the steps to check may lie further back than the newest
         self._plan(watch.rows)
 
-    def extended(self, rows: int) -> None:
+    def extended(self, rows: int, may_check: bool) -> None:
         if is_early := (self.due - self.left) * self.envs < _EARLY:
             self.check_soon(is_bulk=rows * self.envs > self.steps)
         self.left -= rows
-        if self.left <= self.overdue:
+        if may_check and self.left <= self.overdue:
             self.check(may_read=not is_early)
 
     def check_soon(self, is_bulk: bool = True) -> None:

@@ -89,10 +89,16 @@ class Cycle(NamedTuple):
         for (form, rows), arrays in zip(self.groups, large, strict=True):
             mine, words = words[: rows * form.width], words[rows * form.width :]
             arguments = form.unpack(mine.reshape(rows, form.width), arrays)
-            if form.is_add:
+            if len(arguments) == 4:  # each add names its own rings
+                state = lax.scan(self._add_to, state, arguments)[0]
+            elif form.is_add:
                 steps, priority, where = arguments
                 state = self.buffer.extend(state, steps, where, priority=priority)
             else:
                 arguments = jax.tree.map(lambda x: x[0], arguments)
                 state = self.buffer.update_priorities(state, *arguments)
         return state
+
+    def _add_to(self, state: State, arguments: Any) -> tuple[State, None]:
+        step, priority, where, env = arguments
+        return self.buffer.add(state, step, where, priority=priority, env=env), None

@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,8 +22,14 @@ class Delivery:
         self.output, self.prefetch = output, prefetch
         self.shape: tuple[int, ...] | None = None  # of the batches that are ahead
         self.ahead: collections.deque[Coming] = collections.deque()
-        # A transfer between platforms waits for its data, so it gets a thread, made on first use.
+        self.fill: Callable[[Batch], Batch] | None = None  # fetches offloaded leaves
+        # Both that and a transfer between platforms wait for their data. So they get a thread,
+        # which is made on first use.
         self.mover = ThreadPoolExecutor(1, "jaxreplay")
+        self.latest: list[Future[Batch]] = []
+
+    def whole(self, batch: Batch) -> Batch:
+        return self.now(self.fill(batch) if self.fill else batch)
 
     def now(self, tree: PyTree) -> Any:
         if self.output is None:
@@ -39,17 +46,22 @@ class Delivery:
         while len(self.ahead) <= self.prefetch:
             if (batch := draw()) is None:
                 return None
-            self.ahead.append(batch if self.output is None else self._sent(batch))
+            self.ahead.append(self._sent(batch) if self.output or self.fill else batch)
         return self.ahead.popleft()
+
+    def wait(self) -> None:
+        """Returns once no batch is on its way."""
+        futures.wait(self.latest)
 
     def close(self) -> None:
         self.mover.shutdown()
 
     def _sent(self, batch: Batch) -> Coming:
         try:
-            return self.mover.submit(self.now, batch)
+            self.latest = [self.mover.submit(self.whole, batch)]
         except RuntimeError:  # once the main thread has ended, Python's pools take no more work
-            return self.now(batch)
+            return self.whole(batch)
+        return self.latest[0]
 
 
 def arrived(batch: Coming) -> Batch:

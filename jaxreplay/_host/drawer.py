@@ -22,7 +22,11 @@ class Drawer:
 
     @property
     def key(self) -> Array:
-        return jax.device_put(np.array([self.count & 0xFFFFFFFF, self.count >> 32], np.uint32))
+        return self.key_before(0)
+
+    def key_before(self, draws: int) -> Array:
+        count = (self.count - draws) % 2**64
+        return jax.device_put(np.array([count & 0xFFFFFFFF, count >> 32], np.uint32))
 
     def advance(self) -> None:
         self.count = (self.count + 1) % 2**64
@@ -34,14 +38,14 @@ class Drawer:
         evicts = drawable.withholds and parts.storage.can_evict
         self.may_run_dry = parts.sampler.may_run_dry or drawable.queue is not None or evicts
         # Asking the device makes the caller wait for it, so the answer is kept once it is final.
-        self.is_sure = False
+        self.is_sure = self.could = False
 
     def can_draw(self) -> bool:
-        if self.is_sure:
-            return True
-        can = bool(self.queue.call(stats.can_sample, 1))
-        self.is_sure = can and not self.may_run_dry
-        return can
+        """During a save, it repeats its last answer."""
+        if not (self.is_sure or self.queue.guard.saving.locked()):
+            self.could = bool(self.queue.call(stats.can_sample, 1))
+            self.is_sure = self.could and not self.may_run_dry
+        return self.is_sure or self.could
 
     def draw(self, shape: tuple[int, ...], beta: Any, overrides: dict[str, Any]) -> Batch | None:
         """Returns `None` if nothing can be drawn, and then keeps its key."""

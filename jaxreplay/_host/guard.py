@@ -1,11 +1,6 @@
-"""Keeps Python's signal handlers from running while a `Stateful` is between two states."""
+"""Says when a call may touch the state: outside `jit`, between saves, with handlers held."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost
 import contextlib
-import ctypes
-import itertools
-import os
-import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,80 +9,47 @@ from typing import Any, TypeVar
 import jax
 
 from jaxreplay._ops.compat import current_trace
+from jaxreplay._ops.signals import SignalsHeld
 from jaxreplay._ring.checks import NOT_IN_JIT
 
 T = TypeVar("T")
 
-_GET = _signal.getsignal
-_NUMBERS = sorted(int(number) for number in signal.valid_signals() if number < 32)
-# Setting a Python handler also resets the system's entry for that signal, which may hold
-# faulthandler's handler or asyncio's SA_RESTART. Only C's sigaction can read it and put it back.
-_SIGACTION: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: None
-_Entry = ctypes.c_char * 256  # more than any system's `struct sigaction`
+POLL = 0.5  # seconds; a waiter looks again this often, in case an interrupt kept it from waking
 
 
 class Guard:
-    """`with guard():` makes handlers wait, and refuses a call from inside `jit`."""
+    """`with guard():` waits for a save, makes handlers wait, and refuses a call from inside `jit`.
 
-    def __init__(self) -> None:
-        self.trace = current_trace()
+    The caller holds the lock. `saving` is locked while a save reads the state without it.
+    """
+
+    def __init__(self, lock: Any = None) -> None:
+        self.trace, self.saving = current_trace(), threading.Lock()
+        self.saved = threading.Condition(lock)
 
     def __call__(self, allow_ctrl_c: bool = False) -> contextlib.AbstractContextManager[None]:
+        if self.saving.locked():
+            self.wait()
+        return self.at_once(allow_ctrl_c)
+
+    def at_once(self, allow_ctrl_c: bool = False) -> contextlib.AbstractContextManager[None]:
+        """For work that leaves the state alone during a save, and so need not wait for it."""
         if current_trace() == self.trace:
             return SignalsHeld(allow_ctrl_c)
         if not _in_handler():
             raise TypeError(NOT_IN_JIT)
         return _outside_trace(SignalsHeld(allow_ctrl_c))
 
+    def wait(self) -> None:
+        while self.saving.locked():
+            self.saved.wait(POLL)
+
     def around(self, function: Callable[[], T]) -> Callable[[], T]:
         def guarded() -> T:
-            with self():
+            with self.at_once():
                 return function()
 
         return guarded
-
-
-class SignalsHeld:
-    """Within it, Python's signal handlers wait; they run as it ends.
-
-    Handlers run only in the main thread, so in any other it does nothing.
-    """
-
-    def __init__(self, allow_ctrl_c: bool = False) -> None:
-        self.allowed = signal.default_int_handler if allow_ctrl_c else None
-        self.held: dict[int, tuple[Callable[..., Any], Any]] = {}  # the handler and its entry
-        self.arrived: dict[int, Any] = {}  # the frame that each signal interrupted
-
-    def __enter__(self) -> None:
-        if threading.get_ident() != threading.main_thread().ident:
-            return
-        try:
-            for number in itertools.compress(_NUMBERS, map(callable, map(_GET, _NUMBERS))):
-                if (handler := _GET(number)) is not self.allowed:
-                    _SIGACTION(number, None, entry := _Entry())
-                    self.held[number] = handler, entry
-                    _signal.signal(number, self.arrived.__setitem__)
-                    _SIGACTION(number, entry, None)
-        except BaseException:  # from a handler that was not yet held
-            self.__exit__()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._restore()
-        except BaseException:  # from a handler that was already back
-            self._restore()
-            raise
-        finally:
-            if self.arrived:
-                with contextlib.ExitStack() as calls:  # runs all of them, even if one raises
-                    for number, frame in reversed(self.arrived.items()):
-                        calls.callback(self.held[number][0], number, frame)
-
-    def _restore(self) -> None:
-        for number, (handler, entry) in self.held.items():
-            _signal.signal(number, handler)
-            _SIGACTION(number, entry, None)
 
 
 def _in_handler() -> bool:

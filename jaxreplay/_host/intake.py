@@ -1,9 +1,8 @@
 """Checks the arguments of a write now, and copies them, so that the write cannot fail later."""
 
-import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,10 +10,11 @@ import numpy as np
 from jaxreplay._buffer.buffer import Buffer
 from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.operation import Operation
+from jaxreplay._buffer.parts import Parts
 from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._host.guard import SignalsHeld
 from jaxreplay._host.records import Record, chunks, form_of, recorder
 from jaxreplay._ops.dtypes import is_key
+from jaxreplay._ops.signals import SignalsHeld
 from jaxreplay._ring import checks
 from jaxreplay._ring.spec import Spec, named_leaves, native
 from jaxreplay._ring.state import State
@@ -22,6 +22,44 @@ from jaxreplay._ring.types import PyTree
 
 _LAYOUT = operator.attrgetter("shape", "dtype")
 _EXACT_LENGTHS = 4  # of arrays on a device, that `extend` compiles for before it pads
+
+
+class Steps(NamedTuple):
+    """The arguments of an `add` or an `extend`."""
+
+    steps: PyTree
+    where: Any
+    priority: Any
+    env: Any
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.steps)[0])
+
+    def lead(self, parts: Parts) -> tuple[int, ...]:
+        """The axis of environments that the arguments have, if any."""
+        return tuple(checks.env_axes(parts.num_envs, self.env).values())
+
+    def piece(self, start: int, rows: int) -> "Steps":
+        def cut(leaf: Any) -> Any:
+            return leaf if not start and leaf.shape[0] <= rows else leaf[start : start + rows]
+
+        return jax.tree.map(cut, self._replace(env=None))._replace(env=self.env)
+
+    def checked(self, spec: Spec, intake: "Intake", has_time: bool) -> "Steps":
+        """Copies that a write cannot refuse. With `env`, they have a `where`."""
+        env = None if self.env is None else checks.rings(self.env, intake.parts.envs)
+        where, priority = (
+            x if x is None or isinstance(x, jax.Array) else np.asarray(x)
+            for x in (checks.flags(self.where), checks.amounts(self.priority))
+        )
+        steps = spec.from_host(checks.numeric(self.steps))
+        given = intake.ready(Steps(steps, where, priority, env))
+        axes = checks.env_axes(intake.parts.num_envs, env)
+        axes = checks.fitting(spec, steps, where, priority, axes, has_time)
+        if env is not None and where is None:
+            return given._replace(where=np.ones(tuple(axes.values()), bool))
+        return given
 
 
 class Intake:
@@ -40,11 +78,12 @@ class Intake:
 
     def checked(self, operation: Operation, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """For a call that does not wait in the queue."""
-        return self._ready(operation.checked(self.spec, arguments))
+        return self.ready(operation.checked(self.spec, arguments))
 
     def record(self, is_add: bool, arguments: tuple[Any, ...]) -> Record | None:
         """From `(step, priority, where)` of an add, or `(index, priority, where)` of an update.
 
+        An add to chosen rings has its `env` last, and then must have a `where`.
         Returns `None` if the arguments cannot be copied to the host, or should not be.
         """
         call = is_add, arguments[1] is None, arguments[2] is None
@@ -69,25 +108,20 @@ class Intake:
         self.latest[call] = _for_the_like(structure, leaves, arrays, write)
         return write(arrays)
 
-    def blocks(self, steps: PyTree, where: Any, priority: Any) -> list[tuple[Any, ...]]:
-        """The arguments of an `extend`, in blocks of a bounded number of lengths."""
-        arguments = self.spec.from_host(checks.numeric(steps)), where, priority
-        leaves = jax.tree.leaves(arguments)
-        time = next((len(x) for x in leaves if np.ndim(x)), 1)
-        self._ready(leaves)
+    def blocks(self, given: Steps) -> list[Steps]:
+        """The checked arguments of an `extend`, in blocks of a bounded number of lengths."""
+        leaves = jax.tree.leaves(given)
         if _has_arrays(leaves) and (self.is_sharded or not (self.on_host and can_read(leaves))):
             if len(self.lengths) < _EXACT_LENGTHS:
-                self.lengths.add(time)
-            if time in self.lengths or not can_read(leaves):
-                return [arguments]
-        arguments = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), arguments)
-        with SignalsHeld():
-            _check_block(self.spec, self.parts.num_envs, *_shapes(arguments))
-        if where is None:
-            arguments = arguments[0], np.ones((time, *self.parts.axes.values()), bool), arguments[2]
-        return chunks(arguments)
+                self.lengths.add(given.rows)
+            if given.rows in self.lengths or not can_read(leaves):
+                return [given]
+        if given.where is None:
+            given = given._replace(where=np.ones((given.rows, *given.lead(self.parts)), bool))
+        given = jax.tree.map(lambda x: x if type(x) is np.ndarray else np.array(x), given)
+        return [block._replace(env=given.env) for block in chunks(given._replace(env=None))]
 
-    def _ready(self, tree: PyTree) -> Any:
+    def ready(self, tree: PyTree) -> Any:
         """On CPU, an argument whose computation failed raises here, before it can spoil a state."""
         checks.untraced(tree)
         return jax.block_until_ready(tree) if self.on_host else tree
@@ -101,17 +135,19 @@ class Intake:
             dtypes += [np.dtype(bool)] * (where is not None)
             names, filler = [""] * len(arrays), None
         else:
-            step, priority, where = arguments
+            step, priority, where, *rings = arguments
+            env = rings[0] if rings else None
             checks.numeric(step)
             jax.eval_shape(
-                lambda x: self.buffer.add(x, step, where, priority=priority), self.shapes
+                lambda x: self.buffer.add(x, step, where, priority=priority, env=env), self.shapes
             )
             dtypes = [x.dtype for x in self.spec.leaves]
             dtypes += [canonical(float)] * (priority is not None) + [np.dtype(bool)]
-            names = [*named_leaves(step), "priority", "where"]
+            dtypes += [np.dtype(np.int32)] * len(rings)
+            names = [*named_leaves(step), "priority", "where", "env"]
             # Every record has a `where`, so that rows of zeros can pad a group.
             filler = np.ones(tuple(self.parts.axes.values()), bool) if where is None else None
-            arguments = step, priority, True
+            arguments = step, priority, True, *rings
         shapes = [x.shape for x in (*arrays, filler) if x is not None]
         form = form_of(
             is_add, jax.tree.structure(arguments), tuple(zip(shapes, dtypes, strict=True))
@@ -143,14 +179,6 @@ def _for_the_like(
     return again
 
 
-@functools.lru_cache(64)
-def _check_block(spec: Spec, envs: int | None, structure: Any, leaves: tuple[Any, ...]) -> None:
-    """Checks a block before it is padded, so that an error names the caller's own shapes."""
-    axes = {} if envs is None else {"num_envs": envs}
-    check = functools.partial(checks.added, spec, axes=axes, has_time=True)
-    jax.eval_shape(lambda *arguments: check(*arguments)[0], *structure.unflatten(leaves))
-
-
 def _has_arrays(leaves: list[Any]) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in leaves)
 
@@ -162,9 +190,3 @@ def _is_readable(leaf: Any) -> bool:
     return leaf.is_fully_addressable and (
         isinstance(leaf.dtype, np.dtype) or not is_key(leaf.dtype)
     )
-
-
-def _shapes(tree: PyTree) -> tuple[Any, tuple[Any, ...]]:
-    leaves, structure = jax.tree.flatten(tree)
-    canonical = jax.dtypes.canonicalize_dtype
-    return structure, tuple(jax.ShapeDtypeStruct(x.shape, canonical(x.dtype)) for x in leaves)

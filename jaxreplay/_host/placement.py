@@ -1,5 +1,6 @@
 """Where a `Stateful` keeps its state, and where its batches go."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -40,8 +41,11 @@ class Placement:
         if self.device is None:
             return buffer.init(example)
         spec = spec_of(buffer, example)
-        with jax.default_device(self.device):
+        with self.as_default():
             return self.hold(buffer, buffer.init(spec.unpack(spec.zeros())))
+
+    def as_default(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.device is None else jax.default_device(self.device)
 
     def hold(self, buffer: Buffer | Sharded, state: State) -> State:
         """Put a state where it stays. NumPy leaves are copied, as JAX cannot donate them."""

@@ -11,11 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._ring.settings import check_range, settle_whole
-
-_POLL = (
-    0.5  # seconds; a waiter looks again this often, in case an interrupt kept it from being woken
-)
+from jaxreplay._host.guard import POLL
+from jaxreplay._ring.settings import check_choice, check_range, settle_whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +34,8 @@ class RateLimit:
         slack: In rows. Twice this must cover the largest batch plus `samples_per_insert` times
             the largest add, or both could wait forever; a call that breaks this is refused.
             By default it is that sum, so it grows with the calls made.
+        block_adds: If false, only `sample` waits, and adds may run ahead by any amount. That is
+            for a robot, which cannot wait.
 
     Examples:
         >>> replay = jxr.Stateful(jxr.Buffer(4), 0, limit=jxr.RateLimit(8, min_size=2))
@@ -49,12 +48,14 @@ class RateLimit:
     samples_per_insert: float
     min_size: int = 1
     slack: float | None = None
+    block_adds: bool = True
 
     def __post_init__(self) -> None:
         check_range("samples_per_insert", self.samples_per_insert)
         if not self.samples_per_insert:
             raise ValueError("samples_per_insert must be above 0. For no limit, leave it out.")
         settle_whole(self, min_size=1)
+        check_choice("block_adds", self.block_adds, True, False)
         if self.slack is not None:
             check_range("slack", self.slack)
 
@@ -70,9 +71,19 @@ class Balance:
     most_rows: int = 0
 
     def may_add(self, steps: int) -> bool:
+        if not self.limit.block_adds:
+            return True
         beyond = min(steps, self._beyond(self.added + steps))
         self._widen(beyond, 0)
         return not beyond or self._owed(self.added + steps) <= self._slack
+
+    @property
+    def room(self) -> float:
+        """How many more steps may be added now."""
+        if not self.limit.block_adds:
+            return math.inf
+        most = (self.sampled + self._slack) / self.limit.samples_per_insert
+        return self.limit.min_size + most - self.added
 
     def may_sample(self, rows: int) -> bool:
         self._widen(0, rows)
@@ -94,7 +105,8 @@ class Balance:
 
     def _widen(self, steps: int, rows: int) -> None:
         steps, rows = max(steps, self.most_steps), max(rows, self.most_rows)
-        if self.limit.slack is not None and self._stride(steps, rows) > 2 * self.limit.slack:
+        slack = self.limit.slack if self.limit.block_adds else None
+        if slack is not None and self._stride(steps, rows) > 2 * slack:
             raise ValueError(
                 f"slack={self.limit.slack} is too small for adds of {steps} steps and batches of "
                 f"{rows} rows: both could wait forever. Raise it to at least "
@@ -111,8 +123,14 @@ class Gate:
     """
 
     def __init__(
-        self, lock: Any, limit: RateLimit | None, envs: int, can_draw: Callable[[], bool]
+        self,
+        lock: Any,
+        limit: RateLimit | None,
+        envs: int,
+        can_draw: Callable[[], bool],
+        wait_for_save: Callable[[], None] = lambda: None,
     ) -> None:
+        self.wait_for_save = wait_for_save
         self.changed, self.envs, self.can_draw = threading.Condition(lock), envs, can_draw
         self.closed = False
         self.adopt(Balance(limit) if limit else None)
@@ -120,22 +138,35 @@ class Gate:
     def adopt(self, balance: Balance | None) -> None:
         self.balance, self.is_active = balance, self.closed or balance is not None
 
+    def steps(self, rows: int, where: Any) -> int:
+        """How many steps these rows count as."""
+        if not self.balance:
+            return 0
+        library = jnp if isinstance(where, jax.Array) else np
+        return rows * self.envs if where is None else int(library.count_nonzero(where))
+
     def admit(self, rows: int, where: Any, timeout: float | None) -> int:
         """Wait until these rows may be added. Returns how many steps to `count` once they are."""
-        steps = 0
-        if self.balance:
-            library = jnp if isinstance(where, jax.Array) else np
-            steps = rows * self.envs if where is None else int(library.count_nonzero(where))
-        self._wait(lambda x: x.may_add(steps) or not self.can_draw(), timeout, "rows to be sampled")
+        self._admit(steps := self.steps(rows, where), timeout)
         return steps
+
+    def admit_some(self, steps: Any) -> int:
+        """Wait until the first of the rows with these numbers of steps may be added.
+
+        Returns how many of them may, as if they came one at a time.
+        """
+        self._admit(int(steps[0]), None)
+        room = self.balance.room if self.balance else math.inf
+        return max(int(np.count_nonzero(np.cumsum(steps) <= room)), 1)
 
     def sample(self, rows: int, timeout: float | None, draw: Callable[[], Any]) -> Any:
         """Returns `draw()`. Under a limit, it waits for its turn and until that is not None."""
         if timeout is None and not self.is_active:
             return draw()
 
-        def attempt(balance: Balance) -> Any:
-            if batch := balance.may_sample(rows) and draw():
+        def attempt(_: Balance) -> Any:
+            self.wait_for_save()  # or other threads could pass the same check while `draw` waits
+            if batch := self.balance and self.balance.may_sample(rows) and draw():
                 self.count(sampled=rows)
             return batch
 
@@ -156,6 +187,9 @@ class Gate:
         self.closed = self.is_active = True
         self.changed.notify_all()
 
+    def _admit(self, steps: int, timeout: float | None) -> None:
+        self._wait(lambda x: x.may_add(steps) or not self.can_draw(), timeout, "rows to be sampled")
+
     def _wait(self, attempt: Callable[[Balance], Any], timeout: float | None, what: str) -> Any:
         """Returns the first result of `attempt` that is true, or `None` if there is no limit."""
         if timeout is not None and timeout != math.inf:
@@ -172,6 +206,6 @@ class Gate:
                     f"The rate limit waited {timeout} s for {what}, with {balance.added} steps "
                     f"added and {balance.sampled} rows sampled. Is the other side still running?"
                 )
-            self.changed.wait(min(left, _POLL))
+            self.changed.wait(min(left, POLL))
         if self.closed:
             raise RuntimeError("This Stateful is closed. It can still be read and saved.")

@@ -49,11 +49,14 @@ class Form:
         return -(-sum(map(self.bytes_of, self.parts[0] + self.parts[1])) // 4)
 
     @functools.cached_property
+    def bytes(self) -> int:
+        return sum(map(self.bytes_of, range(len(self.leaves))))
+
+    @functools.cached_property
     def most(self) -> int:
         """How many records may go as one group."""
-        size = sum(map(self.bytes_of, range(len(self.leaves))))
         groups = _GROUPS if self.is_add else ()
-        return max((rows for rows in groups if rows * size <= _GROUP_BYTES), default=1)
+        return max((rows for rows in groups if rows * self.bytes <= _GROUP_BYTES), default=1)
 
     def unpack(self, words: Array, large: Sequence[Array]) -> PyTree:
         """The arguments with leaves `[rows, ...]`, from `words` `[rows, width]`."""

@@ -1,10 +1,7 @@
-"""A buffer for Python loops. It only joins the layers that this package's docstring describes."""
+"""A buffer for Python loops. Its methods only pass calls on to the layers."""
 
-import copy
-import functools
-import math
 import os
-import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -12,31 +9,27 @@ import numpy as np
 
 from jaxreplay._buffer import looking, reading, stats, writing
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.diagnosis import Examiner
 from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.methods import BatchSize, ViewChoice, overrides
-from jaxreplay._buffer.operation import Operation
+from jaxreplay._buffer.methods import BatchSize, ViewChoice, overrides, spec_of
 from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._checkpoint.io import save
-from jaxreplay._host.advisor import Advisor, Watch
-from jaxreplay._host.delivery import Coming, Delivery, arrived
-from jaxreplay._host.drawer import Drawer
-from jaxreplay._host.guard import Guard
-from jaxreplay._host.intake import Intake
-from jaxreplay._host.owner import Owner
+from jaxreplay._host import pieces, saving
+from jaxreplay._host.hub import Hub
+from jaxreplay._host.intake import Steps
+from jaxreplay._host.layers import Layers
+from jaxreplay._host.offload import Offload
+from jaxreplay._host.offloader import Offloader
 from jaxreplay._host.placement import Placement
-from jaxreplay._host.queue import Queue
-from jaxreplay._host.rate_limit import Gate, RateLimit
+from jaxreplay._host.rate_limit import RateLimit
+from jaxreplay._host.writer import Writer
 from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers, amounts, flags
+from jaxreplay._ring.flags import check_episodic
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.settings import check_part, whole
 from jaxreplay._ring.state import State
-from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
+from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats, Transition
 from jaxreplay._samplers.uniform import Uniform
-
-_ASK_FIRST = "can_sample() says when it is ready."
 
 
 class Stateful:
@@ -60,6 +53,7 @@ class Stateful:
         prefetch: Keep this many batches drawn and on their way. They are that many calls old,
             in their steps, priorities and `beta`.
         limit: A `RateLimit`, to keep actor threads and a learner in step.
+        offload: An `Offload`, to keep large leaves compressed, in host memory or on disk.
 
     Examples:
         >>> replay = jxr.Stateful(jxr.Buffer(4), example=0)
@@ -78,15 +72,21 @@ class Stateful:
         output: Any = None,
         prefetch: int = 0,
         limit: RateLimit | None = None,
+        offload: Offload | None = None,
     ) -> None:
         engine_of(buffer)
         check_part("limit", limit, RateLimit, "a RateLimit or None")
-        placement, prefetch = (
-            Placement.checked(buffer, device, output),
-            whole("prefetch", prefetch, 0),
-        )
+        check_part("offload", offload, Offload, "an Offload or None")
+        placement = Placement.checked(buffer, device, output)
+        prefetch = whole("prefetch", prefetch, 0)
         count = int(np.random.SeedSequence(whole("seed", seed, 0)).generate_state(1, "u8")[0])
-        self._open(buffer, placement.init(buffer, example), count, placement, prefetch, limit)
+        offloader = Offloader(offload, buffer, spec_of(buffer, example)) if offload else None
+        if offloader:
+            state = placement.init(offloader.stand_ins.inner(buffer), offloader.stand_ins.example)
+        else:
+            state = placement.init(buffer, example)
+        self._layers = Layers(buffer, state, offloader, count, placement, prefetch, limit)
+        self._hub = Hub(self._layers)
 
     @property
     def buffer(self) -> Buffer | Sharded:
@@ -98,18 +98,18 @@ class Stateful:
             >>> replay.buffer.sampler.beta
             1.0
         """
-        return self._queue.owner.buffer
+        return self._layers.buffer
 
     @buffer.setter
     def buffer(self, buffer: Buffer | Sharded) -> None:
-        with self._lock, self._guard():
-            self._replace(buffer, self._queue.state())
+        saving.change_buffer(self._layers, buffer)
 
     @property
     def state(self) -> State:
         """Returns the live state, for the pure methods. Assign to it to restore one.
 
-        The next write reuses its memory, so copy it to keep it.
+        The next write reuses its memory, so copy it to keep it. With `offload`, a state can be
+        assigned, which reads all of it, but not read.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
@@ -119,21 +119,22 @@ class Stateful:
             >>> len(replay)
             0
         """
-        with self._lock, self._guard():
-            return self._queue.state()
+        with (layers := self._layers).lock, layers.guard():
+            if layers.offloader:
+                raise ValueError(
+                    "With offload=, the state holds numbers in place of the large leaves, so it "
+                    "cannot be read. Use this Stateful's own methods, such as save and episodes."
+                )
+            return layers.queue.state()
 
     @state.setter
     def state(self, state: State) -> None:
         checks.instance("state", state, State, "what init, add or load returned")
-        with self._lock, self._guard():
-            state = self._queue.owner.unshared(state)
-            self._replace(self.buffer, self._placement.hold(self.buffer, state))
-            self._gate.restart(self.__len__)
-            self._advisor.check_soon()
+        saving.assign(self._layers, state)
 
     @property
     def key(self) -> Array:
-        """Returns the key for the next `sample`, as two uint32. Save it with the state to resume.
+        """Returns the key for the next `sample`, as two uint32. Assign one to draw from it.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
@@ -141,12 +142,14 @@ class Stateful:
             >>> print(replay.key)
             [0 5]
         """
-        return self._drawer.key
+        return self._layers.drawer.key_before(len(self._layers.delivery.ahead))
 
     @key.setter
     def key(self, key: Array) -> None:
         words = np.asarray(jax.random.key_data(checks.key(key, "Stateful.key")))
-        self._drawer.count = int(words[0]) | int(words[1]) << 32
+        with self._layers.lock:
+            self._layers.delivery.ahead.clear()
+            self._layers.drawer.count = int(words[0]) | int(words[1]) << 32
 
     def add(
         self,
@@ -154,6 +157,7 @@ class Stateful:
         where: Numbers | None = None,
         *,
         priority: Numbers | None = None,
+        env: Numbers | None = None,
         timeout: float | None = None,
     ) -> None:
         """As `Buffer.add`, but it returns nothing.
@@ -166,20 +170,7 @@ class Stateful:
             >>> len(replay)
             1
         """
-        if where is not None or priority is not None:
-            where, priority = flags(where), amounts(priority)
-        record = self._intake.record(True, (step, priority, where))
-        with self._lock:
-            count = self._gate.admit(1, where, timeout) if self._gate.is_active else 0
-            if record is None:
-                self._call(writing.add, step, where, priority)
-            else:
-                self._queue.put(record)
-            if count:
-                self._gate.count(added=count)
-            (advisor := self._advisor).left -= 1
-            if advisor.left <= advisor.overdue:
-                advisor.check()
+        self._layers.add(step, where, priority, env, timeout)
 
     def extend(
         self,
@@ -187,11 +178,14 @@ class Stateful:
         where: Numbers | None = None,
         *,
         priority: Numbers | None = None,
+        env: Numbers | None = None,
         timeout: float | None = None,
     ) -> None:
         """As `Buffer.extend`, but it returns nothing, and may wait as `add` does.
 
         The number of steps may differ from call to call: it compiles for only a few lengths.
+        A leaf may be a memory map, or an HDF5 or Zarr array. Those are read 16 MB at a time, and
+        an error on the way says how many rows were stored.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
@@ -199,16 +193,7 @@ class Stateful:
             >>> len(replay)
             3
         """
-        where = flags(where)
-        blocks = self._intake.blocks(steps, where, amounts(priority))
-        rows = len(jax.tree.leaves(steps)[0]) if blocks else 0
-        with self._lock:
-            count = self._gate.admit(rows, where, timeout)
-            with self._guard():
-                for block in blocks:
-                    self._queue.call(writing.extend, *self._placement.bring(block))
-                self._gate.count(added=count)
-            self._advisor.extended(rows)
+        pieces.extend(self._layers, Steps(steps, where, priority, env), timeout)
 
     def sample(
         self,
@@ -232,18 +217,8 @@ class Stateful:
         """
         if checks.is_one_key(batch_size):
             raise TypeError("Stateful owns its key, so call sample(batch_size) without one.")
-        shape, parts = checks.batch_shape(batch_size, beta), overrides(view, sampler)
-        draw = functools.partial(self._draw, shape, beta, parts)
-        with self._lock:
-            batch = self._gate.sample(math.prod(shape), timeout, draw)
-            if parts:
-                self._advisor.look_at(parts.get("view"))
-            if self._advisor.left <= 0:
-                self._advisor.check()
-            if batch is None:
-                why = self._advisor.examiner.drought() or "it is empty. Add steps first."
-                raise ValueError(f"Cannot sample: {why[0].lower()}{why[1:]} {_ASK_FIRST}")
-        return arrived(batch)
+        shape = checks.batch_shape(batch_size, beta)
+        return self._layers.sample(shape, beta, overrides(view, sampler), timeout)
 
     def update_priorities(
         self, index: Index, priority: Numbers, where: Numbers | None = None
@@ -260,13 +235,13 @@ class Stateful:
         checks.instance("index", index, Index, "batch.index, or a slice of it")
         if where is not None or type(priority) is not np.ndarray:  # a record copies an array
             priority, where = amounts(priority), flags(where)
-        arguments = index, priority, where
-        if (record := self._intake.record(False, arguments)) is None:
-            return self._call(writing.update_priorities, *arguments)
-        with self._lock:
-            self._queue.put(record)
+        arguments, layers = (index, priority, where), self._layers
+        if (record := layers.intake.record(False, arguments)) is None:
+            return layers.call(writing.update_priorities, *arguments)
+        with layers.lock:
+            layers.queue.put(record)
 
-    def end_episodes(self, where: Numbers | None = None) -> None:
+    def end_episodes(self, where: Numbers | None = None, *, env: Numbers | None = None) -> None:
         """As `Buffer.end_episodes`, but it returns nothing.
 
         Examples:
@@ -277,7 +252,10 @@ class Stateful:
             >>> print(replay.sample(1).data.truncated)
             [ True]
         """
-        self._call(writing.end_episodes, where)
+        if env is None:
+            return self._layers.call(writing.end_episodes, where)
+        env = checks.rings(env, self._layers.parts.envs)
+        self._layers.call(writing.end_episodes_of, where, env)
 
     def rewrite(self, index: Index, values: PyTree, where: Numbers | None = None) -> None:
         """As `Buffer.rewrite`, but it returns nothing.
@@ -289,7 +267,9 @@ class Stateful:
             >>> print(replay.sample(1).data["y"])
             [9]
         """
-        self._call(writing.rewrite, index, values, where)
+        if self._layers.offloader:
+            self._layers.offloader.check_rewrite(values)
+        self._layers.call(writing.rewrite, index, values, where)
 
     def pop(self, length: int) -> tuple[PyTree, Array]:
         """As `Buffer.pop`, but it returns only `(steps, mask)`.
@@ -302,16 +282,7 @@ class Stateful:
             >>> print(replay.pop(2)[0], len(replay))
             [0 1] 1
         """
-        length = whole("length", length, 1, MOST)
-        with self._lock, self._guard():
-            # Reading is what can run out of memory, so it comes first and donates nothing.
-            steps, mask = jax.block_until_ready(self._fetch(reading.oldest, length=length))
-            self._queue.call(writing.pop, length=length)
-            self._drawer.forget()
-            self._delivery.ahead.clear()
-            if self._gate.balance:
-                self._gate.count(sampled=int(mask.sum()))
-            return steps, mask
+        return self._layers.pop(whole("length", length, 1, MOST))
 
     def read(self, index: Index, *, view: ViewChoice = ...) -> Batch:
         """Returns a `Batch` of these steps, as `Buffer.read` does.
@@ -322,11 +293,11 @@ class Stateful:
             >>> print(replay.read(replay.locate([0, -1]).shift(1)).mask)
             [ True False]
         """
-        with self._lock, self._guard():
-            batch: Batch = self._fetch(reading.read, index, self.key, changes=overrides(view))
-            self._drawer.advance()
-            self._advisor.look_at(overrides(view).get("view"))
-            return batch
+        with (layers := self._layers).lock, layers.guard():
+            batch = layers.call(reading.read, index, layers.drawer.key, changes=overrides(view))
+            layers.drawer.advance()
+            layers.advisor.look_at(overrides(view).get("view"))
+            return layers.delivery.whole(batch)
 
     def locate(self, position: Numbers, env: Numbers | None = None) -> Index:
         """Returns an `Index` of the steps at these positions, as `Buffer.locate` does.
@@ -337,7 +308,7 @@ class Stateful:
             >>> print(replay.read(replay.locate([0, -1])).data)
             [0 2]
         """
-        return self._fetch(reading.locate, position, env)
+        return self._layers.fetch(reading.locate, position, env)
 
     def extent(self, index: Index) -> tuple[Array, Array]:
         """Returns `(before, after)`, as `Buffer.extent` does.
@@ -348,7 +319,7 @@ class Stateful:
             >>> print(*replay.extent(replay.locate([0, -1])))
             [0 2] [2 0]
         """
-        return self._fetch(reading.extent, index)
+        return self._layers.fetch(reading.extent, index)
 
     def can_sample(self, min_size: float = 1) -> bool:
         """Returns whether at least `min_size` steps can be drawn.
@@ -357,7 +328,7 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).can_sample()
             False
         """
-        return bool(self._call(stats.can_sample, min_size))
+        return bool(self._layers.call(stats.can_sample, min_size))
 
     def can_add(self, time: int = 1) -> bool:
         """Returns whether `time` more steps fit in every ring, as `Buffer.can_add` does.
@@ -366,7 +337,7 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).can_add(5)
             False
         """
-        return bool(self._call(stats.can_add, time))
+        return bool(self._layers.call(stats.can_add, time))
 
     def contents(self) -> tuple[PyTree, Array]:
         """Returns `(steps, mask)` of all that is held, as `Buffer.contents` does.
@@ -377,7 +348,7 @@ class Stateful:
             >>> print(*replay.contents())
             [7 0 0 0] [ True False False False]
         """
-        return jax.block_until_ready(self._call(reading.contents))
+        return jax.block_until_ready(self._layers.steps(reading.contents))
 
     def stats(self) -> Stats:
         """Returns `Stats`, as `Buffer.stats` does.
@@ -386,7 +357,7 @@ class Stateful:
             >>> print(jxr.Stateful(jxr.Buffer(4), 0).stats().is_full)
             False
         """
-        return self._call(stats.stats)
+        return self._layers.call(stats.stats)
 
     def summary(self) -> dict[str, float]:
         """Returns the dict of `Buffer.summary`, as Python numbers.
@@ -395,7 +366,9 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).summary()["drawable"]
             0
         """
-        return {name: x.item() for name, x in jax.device_get(self._call(looking.summary)).items()}
+        return {
+            name: x.item() for name, x in jax.device_get(self._layers.call(looking.summary)).items()
+        }
 
     def inspect(self, index: Index) -> dict[str, Array]:
         """Returns each step's `priority`, `probability`, `age` and `env`, as `Buffer.inspect` does.
@@ -406,7 +379,7 @@ class Stateful:
             >>> print(replay.inspect(replay.locate([0, -1]))["age"])
             [2 0]
         """
-        return self._fetch(looking.inspect, index)
+        return self._layers.fetch(looking.inspect, index)
 
     def diagnose(self) -> list[str]:
         """Returns a sentence for each fault in what is held, as `jaxreplay.diagnose` does.
@@ -417,30 +390,84 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).diagnose()
             []
         """
-        return self._advisor.examiner.everything()
+        return self._layers.advisor.examiner.everything()
 
     def __len__(self) -> int:
-        return int(self._call(stats.size))
+        return self._layers.size()
+
+    def episodes(self) -> Iterator[Transition]:
+        """Returns an iterator over the held episodes, each as NumPy steps `[time, ...]`.
+
+        They come ring after ring, oldest first, and are read a piece at a time. A ring's first
+        episode may have lost its start, and its last may still be open. Steps that are added
+        later are left out, and so are those that are overwritten before their turn.
+
+        Examples:
+            >>> step = jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+            >>> replay = jxr.Stateful(jxr.Buffer(4), step)
+            >>> for terminated in (False, True, False):
+            ...     replay.add(step._replace(terminated=terminated))
+            >>> [len(episode.reward) for episode in replay.episodes()]
+            [2, 1]
+        """
+        check_episodic(self._layers.spec.step, "episodes")
+        return pieces.episodes(self._layers)
+
+    def writer(self, env: Numbers) -> Writer:
+        """Returns a `Writer`, with which a thread or another process adds to the rings `env`.
+
+        A ring has one writer. Another is refused until that is closed or its process has died.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4, num_envs=2), 0)
+            >>> with replay.writer(1) as writer:
+            ...     writer.add(7)
+            >>> print(replay.sample(1).data)
+            [7]
+        """
+        return self._hub.writer(env, owner=self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """`jaxreplay.save` of its state. It returns nothing, once the checkpoint is on the disk.
+        """Write a checkpoint, as `jaxreplay.save` does. It returns nothing, once that is on disk.
 
-        Other threads' calls and signal handlers wait until then, but Ctrl-C interrupts it.
+        It also keeps the key, the batches drawn ahead and the rate limit's counts. With `offload`,
+        it writes only the frames that this `Stateful`'s last checkpoint in that folder lacks.
+
+        Meanwhile other threads may `add` and `extend`, up to 256 MB; those steps are not in this
+        checkpoint. Other calls and signal handlers wait, but Ctrl-C interrupts it.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
             >>> replay.add(7)
             >>> replay.save("replay")
-            >>> replay.state = jxr.load("replay", replay.buffer, 0)
+            >>> print(replay.buffer.size(jxr.load("replay", replay.buffer, 0)))
+            1
         """
-        with self._lock, self._guard(allow_ctrl_c=True):
-            save(path, self.buffer, self.state)
+        saving.save(self._layers, path, self._hub.rings)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint, so that the same batches follow. It returns nothing.
+
+        What may differ from the saved buffer is as for `jaxreplay.load`, and so may `offload`.
+        With other settings than were saved, the batches drawn ahead are dropped. Writers' open
+        episodes end. If loading fails, all is left as it was.
+
+        Examples:
+            >>> replay, later = (jxr.Stateful(jxr.Buffer(4), 0) for _ in range(2))
+            >>> replay.extend(np.arange(3))
+            >>> replay.save("replay")
+            >>> later.load("replay")
+            >>> later.sample(9).data.tolist() == replay.sample(9).data.tolist()
+            True
+        """
+        with self._layers.lock:
+            self._hub.end_episodes(saving.load(self._layers, path) + self._hub.rings())
 
     def close(self) -> None:
-        """Make `add`, `extend` and `sample` raise `RuntimeError`, also where they now wait.
+        """Make `add`, `extend`, `sample` and writers raise `RuntimeError`, also where they wait.
 
-        It ends the prefetching thread, and returns nothing. What is stored can still be read and
-        saved. Leaving a `with` block calls it.
+        It ends its threads, and returns nothing. What is stored can still be read and saved.
+        Leaving a `with` block calls it.
 
         Examples:
             >>> with jxr.Stateful(jxr.Buffer(4), 0) as replay:
@@ -448,9 +475,10 @@ class Stateful:
             >>> len(replay)
             1
         """
-        with self._lock:
-            self._gate.close()
-            self._delivery.close()
+        self._hub.close()
+        with self._layers.lock:
+            self._layers.gate.close()
+            self._layers.delivery.close()
 
     def __enter__(self) -> Self:
         return self
@@ -459,81 +487,8 @@ class Stateful:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Earlier releases pickled this same dict, so its keys and their meanings are fixed."""
-        with self._lock, self._guard():
-            return {
-                "opening": (self._placement, self._delivery.prefetch, None),
-                "buffer": self.buffer,
-                "state": self._placement.on_host(self._queue.state()),
-                "ahead": (self._delivery.shape, list(map(arrived, self._delivery.ahead))),
-                "rest": copy.deepcopy(
-                    (self._drawer.count, self._gate.balance, self._advisor.watch)
-                ),
-            }
+        return saving.pickled(self._layers)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        buffer, (count, balance, watch) = saved["buffer"], saved["rest"]
-        self._open(
-            buffer, saved["opening"][0].hold(buffer, saved["state"]), count, *saved["opening"]
-        )
-        self._gate.adopt(balance)
-        self._advisor: Advisor = Advisor(watch, self._advisor.examiner)
-        self._delivery.shape, ahead = saved["ahead"]
-        self._delivery.ahead.extend(map(self._delivery.now, ahead))
-
-    def _open(
-        self,
-        buffer: Buffer | Sharded,
-        state: State,
-        count: int,
-        placement: Placement,
-        prefetch: int,
-        limit: RateLimit | None,
-    ) -> None:
-        # The lock is re-entrant, so that a signal's handler can call. Each `with` takes it
-        # directly, because an interrupt could cut short a context manager written in Python.
-        self._lock, self._guard, self._placement = threading.RLock(), Guard(), placement
-        self._queue = Queue(Owner(buffer, state, may_block=not prefetch), self._guard)
-        self._drawer, self._delivery = (
-            Drawer(self._queue, count),
-            Delivery(placement.output, prefetch),
-        )
-        can_draw = self._guard.around(self._drawer.can_draw)
-        self._gate = Gate(self._lock, limit, engine_of(buffer).parts.envs, can_draw)
-        self._replace(buffer, state)
-
-    def _replace(self, buffer: Buffer | Sharded, state: State) -> None:
-        jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
-        queue, spec, parts = self._queue, state.layout.value.spec, engine_of(buffer).parts
-        is_alike = hasattr(self, "_intake") and spec == self._intake.spec
-        watch = self._advisor.watch if is_alike else Watch()
-        queue.owner.take(buffer, state)
-        queue.records.clear()
-        self._intake: Intake = Intake(buffer, state, queue.owner.platform == "cpu")
-        run = functools.partial(_call_on, self._lock, self._guard, queue)
-        self._advisor = Advisor(watch, Examiner(parts, spec, run))
-        self._drawer.forget()
-        self._delivery.ahead.clear()
-
-    def _call(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
-        arguments = self._intake.checked(operation, arguments)
-        with self._lock, self._guard():
-            return self._queue.call(operation, *self._placement.bring(arguments), **static)
-
-    def _fetch(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
-        """`_call`, for results that go where batches go."""
-        with self._lock, self._guard():
-            return self._delivery.now(self._call(operation, *arguments, **static))
-
-    def _draw(self, shape: tuple[int, ...], beta: Any, parts: dict[str, Any]) -> Coming | None:
-        with self._guard():
-            if self._delivery.prefetch and not parts:
-                return self._delivery.next(shape, lambda: self._drawer.draw(shape, beta, {}))
-            batch = self._drawer.draw(shape, beta, parts and self._placement.bring(parts))
-            return batch and self._delivery.now(batch)
-
-
-def _call_on(lock: Any, guard: Guard, queue: Queue, *call: Any, **static: Any) -> Any:
-    """`Stateful._call` for the advisor. As a method, it would keep a dropped buffer in memory."""
-    with lock, guard():
-        return queue.call(*call, **static)
+        self._layers = saving.unpickled(saved)
+        self._hub = Hub(self._layers)

@@ -8,7 +8,7 @@ import jax.extend.core
 from jax.sharding import PartitionSpec as P
 
 _VERSION = jax.__version_info__[:3]
-_FULL = 0, 10, 2  # from here on, Sharded and checkpoints work too
+_FULL = 0, 10, 2  # from here on, Sharded and the checkpoints of Orbax work too
 FUSES_LOOPS = _VERSION >= (0, 12)  # on CPU, XLA makes one kernel of a small loop of any operations
 
 

@@ -16,7 +16,7 @@ class Saved(NamedTuple):
     rows: Array  # [envs], how many
     read: Callable[[Array], Columns]  # ages [n] -> columns [envs, n, ...]
     write: Callable[[Array, Columns], Any]  # ages and columns -> the part's state, with them in
-    format: int = 1  # the first checkpoint format that has it
+    optional: bool = False  # whether it is left out while it has no rows
 
     @classmethod
     def per_step(

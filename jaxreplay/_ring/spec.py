@@ -19,7 +19,7 @@ def named_leaves(tree: PyTree, root: str = "step") -> dict[str, Any]:
     return {root + jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def _words(path: tuple[Any, ...]) -> tuple[Any, ...]:
+def words(path: tuple[Any, ...]) -> tuple[Any, ...]:
     """A leaf's path, without the difference between a field and a key."""
     return tuple(
         next(getattr(entry, kind) for kind in ("name", "key", "idx") if hasattr(entry, kind))
@@ -120,12 +120,12 @@ class Spec:
         """Check and cast the leaves that `values` names. Returns them by their full names."""
         known, packed = self._by_path, {}
         for path, leaf in jax.tree.leaves_with_path(values):
-            if _words(path) not in known:
+            if words(path) not in known:
                 raise ValueError(
                     f"values{jax.tree_util.keystr(path)} names no leaf of a step, which has "
                     f"{', '.join(named_leaves(self.step))}. Nest dicts down to the leaves."
                 )
-            name, like = known[_words(path)]
+            name, like = known[words(path)]
             if leaf.shape != lead + like.shape:
                 raise ValueError(
                     f"The new {name} should have shape {lead + like.shape}, the index's and then "
@@ -134,13 +134,18 @@ class Spec:
             packed[name] = to_plain(cast(name, leaf, like.dtype))
         return packed
 
+    def names_in(self, values: PyTree) -> set[str]:
+        """The full names of the step's leaves that `values` names."""
+        paths = (words(path) for path, _ in jax.tree.leaves_with_path(values))
+        return {self._by_path[path][0] for path in paths if path in self._by_path}
+
     def from_host(self, steps: PyTree) -> PyTree:
         """Copy each leaf that is not a JAX array, in its stored dtype if it can be cast to that."""
 
         def leaf(path: tuple[Any, ...], value: Any) -> Any:
             if isinstance(value, jax.Array):
                 return value
-            array, (name, like) = np.asarray(value), self._by_path.get(_words(path), ("", None))
+            array, (name, like) = np.asarray(value), self._by_path.get(words(path), ("", None))
             if like is None or not can_cast(array.dtype, like.dtype):
                 return native(array)
             return narrow(name, array, like.dtype)
@@ -151,7 +156,7 @@ class Spec:
         """Steps in the example's containers, if their leaves have its names, as in another dict."""
         if jax.tree.structure(steps) == self.structure:
             return steps
-        leaves = {_words(path): leaf for path, leaf in jax.tree.leaves_with_path(steps)}
+        leaves = {words(path): leaf for path, leaf in jax.tree.leaves_with_path(steps)}
         if leaves.keys() != self._by_path.keys():
             return steps
         return jax.tree.unflatten(self.structure, map(leaves.get, self._by_path))
@@ -161,7 +166,7 @@ class Spec:
 
     @functools.cached_property
     def _by_path(self) -> dict[tuple[Any, ...], tuple[str, Any]]:
-        paths = [_words(path) for path, _ in jax.tree.leaves_with_path(self.step)]
+        paths = [words(path) for path, _ in jax.tree.leaves_with_path(self.step)]
         return dict(zip(paths, named_leaves(self.step).items(), strict=True))
 
     def _structure_fault(self, steps: PyTree) -> str:

@@ -75,7 +75,7 @@ class Places(NamedTuple):
             held = put(self.held, ring.by_age(ages[:, None] - 1).T, place)
             return Places(held, jnp.where(ages[0] == 0, place[:, 0], self.coming))
 
-        return Saved(ring.size + 1, read, write, format=2)
+        return Saved(ring.size + 1, read, write, optional=True)
 
 
 class Queue(NamedTuple):

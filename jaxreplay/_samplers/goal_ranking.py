@@ -268,7 +268,7 @@ class GoalRanking(Sampler):
             lambda _, x: state._replace(
                 next_position=jnp.where(ring.size > 0, state.next_position, x["position"][:, 0])
             ),
-            format=2,
+            optional=True,
         )
         return {"priorities": Saved.per_step(ring, read, write), "pieces": emptied}
 

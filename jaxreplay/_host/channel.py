@@ -1,0 +1,96 @@
+"""The connection between a writer and its learner: `multiprocessing`'s, over a Unix socket.
+
+The writer sends a block, whose first byte is its `Kind`, and waits for the answer: `None` once the
+block is stored, or a sentence that says why the connection ends.
+"""
+
+import contextlib
+import enum
+import os
+import select
+import socket
+import threading
+import weakref
+from multiprocessing import connection
+from typing import Any, NamedTuple
+
+from jaxreplay._host.rows import Rows
+
+GONE = "This writer's learner has closed its Stateful, or its process has ended."
+
+# A forked child inherits every socket. While it held one, the other end would never learn that
+# this process has died. So a child closes them all, and no fork comes while one is being made.
+NO_FORK = threading.RLock()
+SOCKETS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class Kind(enum.IntEnum):
+    STEPS = 0
+    STEPS_WITH_PRIORITIES = 1
+    END_EPISODES = 2
+    CLOSE = 3
+
+
+class Ticket(NamedTuple):
+    """All that a writer needs, and so what its pickle holds."""
+
+    address: str
+    secret: bytes
+    lease: int
+    rows: Rows
+
+
+def opened(end: socket.socket) -> "connection.Connection[Any, Any]":
+    """The caller holds `NO_FORK`."""
+    end.setblocking(True)
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)  # so that a block takes few calls
+    SOCKETS.add(channel := connection.Connection(end.detach()))
+    return channel
+
+
+def connect(ticket: Ticket, wants_rings: bool) -> "connection.Connection[Any, Any]":
+    """Take the rings over or, without `wants_rings`, only say that this copy never will."""
+    with contextlib.ExitStack() as on_failure:
+        try:
+            with NO_FORK, socket.socket(socket.AF_UNIX) as end:
+                end.connect(ticket.address)
+                channel = on_failure.enter_context(opened(end))
+            connection.answer_challenge(channel, ticket.secret)
+            connection.deliver_challenge(channel, ticket.secret)
+            channel.send((ticket.lease, wants_rings))
+            refusal = channel.recv()
+        except (OSError, EOFError) as error:
+            raise RuntimeError(GONE) from error
+        if refusal:
+            raise RuntimeError(refusal)
+        on_failure.pop_all()
+    return channel
+
+
+def watcher(channel: Any) -> Any:
+    """Its `poll(0)` is true once the other end has hung up, even if there is more to read."""
+    poller = select.poll()
+    poller.register(channel, select.POLLHUP)
+    return poller
+
+
+def hang_up(channel: Any) -> None:
+    """Wakes whoever waits at either end. What has arrived can still be read."""
+    with (
+        contextlib.suppress(OSError),
+        NO_FORK,
+        socket.socket(fileno=os.dup(channel.fileno())) as end,
+    ):
+        end.shutdown(socket.SHUT_RDWR)
+
+
+def _in_child() -> None:
+    for inherited in list(SOCKETS):
+        inherited.close()
+    NO_FORK.release()
+
+
+if os.name == "posix":
+    os.register_at_fork(
+        before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=_in_child
+    )

@@ -1,0 +1,190 @@
+"""What an actor holds: it checks steps at once, and leaves their sending to an `Outbox`."""
+
+import contextlib
+import os
+import threading
+import weakref
+from multiprocessing.util import Finalize
+from typing import Any, Self
+
+import numpy as np
+
+from jaxreplay._host import channel
+from jaxreplay._host.channel import Kind, Ticket
+from jaxreplay._host.outbox import Outbox
+from jaxreplay._ring import checks
+from jaxreplay._ring.checks import Numbers
+from jaxreplay._ring.flags import check_episodic
+from jaxreplay._ring.types import PyTree
+
+_PARTING = 2.0  # seconds that steps get to be stored when an error or the process's end comes first
+_WRITERS: "weakref.WeakSet[Writer]" = weakref.WeakSet()
+
+
+class Writer:
+    """Adds steps to some rings of a `Stateful`, from a thread or another process of this machine.
+
+    `Stateful.writer` makes one. Pass it to a process as you would any argument. It checks and
+    copies each step at once, and sends steps in blocks, within about 0.1 s. It starts no JAX
+    backend, so an actor takes no accelerator's memory.
+
+    A pickled or forked copy takes the rings over with its first write: their open episodes end,
+    and earlier copies raise. So a restarted actor may use the same one. If its process dies, its
+    steps up to some point are stored, and its open episodes end there. If the learner closes or
+    dies, its calls raise `RuntimeError`.
+
+    Examples:
+        >>> replay = jxr.Stateful(jxr.Buffer(8, num_envs=4), 0)
+        >>> with replay.writer([2, 3]) as writer:
+        ...     writer.add(np.array([7, 8]))
+        >>> print(replay.contents()[0][0])
+        [0 0 7 8]
+    """
+
+    def __init__(self, ticket: Ticket) -> None:
+        checks.instance("A Writer's argument", ticket, Ticket, "made by Stateful.writer(env)")
+        self._ticket, self._is_closed = ticket, False
+        self._start_afresh()
+        _WRITERS.add(self)
+
+    def add(
+        self,
+        step: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `Stateful.add` with this writer's `env`. It returns nothing.
+
+        It waits while the learner is two blocks behind, and raises `TimeoutError` after `timeout`
+        seconds.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Prioritized()), 0)
+            >>> with replay.writer(0) as writer:
+            ...     writer.add(7, priority=2.0)
+            >>> print(replay.stats().max_priority)
+            2.0
+        """
+        row = self._ticket.rows.one(step, where, priority)
+        self._opened().put(_KINDS[priority is not None], [row], timeout)
+
+    def extend(
+        self,
+        steps: PyTree,
+        where: Numbers | None = None,
+        *,
+        priority: Numbers | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `Stateful.extend` with this writer's `env`. It returns nothing.
+
+        The learner stores as many of the steps at a time as its rate limit lets in.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> with replay.writer(0) as writer:
+            ...     writer.extend(np.arange(3))
+            >>> len(replay)
+            3
+        """
+        blocks = self._ticket.rows.many(steps, where, priority)
+        self._opened().put(_KINDS[priority is not None], blocks, timeout)
+
+    def end_episodes(self, where: Numbers | None = None) -> None:
+        """As `Stateful.end_episodes` with this writer's `env`. It returns nothing.
+
+        Examples:
+            >>> step = jxr.Transition(0.0, 0, 1.0, 0.0, False, False)
+            >>> replay = jxr.Stateful(jxr.Buffer(4), step)
+            >>> with replay.writer(0) as writer:
+            ...     writer.add(step)
+            ...     writer.end_episodes()
+            ...     writer.add(step)
+            >>> len(list(replay.episodes()))
+            2
+        """
+        rows = self._ticket.rows
+        check_episodic(rows.spec.step, "end_episodes")
+        ended: Any = rows.defaults[0] if where is None else np.asarray(where, bool)
+        ended = checks.per_step("where", ended, rows.axes)
+        self._opened().put(Kind.END_EPISODES, [ended.tobytes()], None)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Returns nothing, once all its steps are stored. After `timeout` s it raises instead.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> writer = replay.writer(0)
+            >>> writer.add(7)
+            >>> writer.flush()
+            >>> len(replay)
+            1
+        """
+        if self._outbox or self._is_closed:
+            self._opened().flush(timeout)
+
+    def close(self) -> None:
+        """Flush, end its open episodes, and free its rings for another writer. It returns nothing.
+
+        Leaving a `with` block calls it. After an exception, that waits only 2 s for the learner.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
+            >>> replay.writer(0).close()
+            >>> another = replay.writer(0)
+        """
+        self._close(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            return self.close()
+        with contextlib.suppress(RuntimeError, TimeoutError):  # the first error is the one to show
+            self._close(_PARTING)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, (self._ticket,)
+
+    def _start_afresh(self) -> None:
+        self._outbox: Outbox | None = None
+        self._lock = threading.RLock()
+
+    def _opened(self) -> Outbox:
+        if self._is_closed:
+            raise RuntimeError("This writer is closed. Ask the Stateful for another.")
+        if self._outbox is None:
+            with self._lock:
+                if self._outbox is None:
+                    self._outbox = Outbox(self._ticket)
+                    # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
+                    Finalize(self, _part, (self._outbox,), exitpriority=10)
+        return self._outbox
+
+    def _close(self, timeout: float | None) -> None:
+        was_closed, self._is_closed = self._is_closed, True
+        if self._outbox and not was_closed:
+            self._outbox.close(timeout)
+        elif not was_closed:
+            with contextlib.suppress(RuntimeError):
+                channel.connect(self._ticket, wants_rings=False).close()
+
+
+_KINDS = Kind.STEPS, Kind.STEPS_WITH_PRIORITIES
+
+
+def _part(outbox: Outbox) -> None:
+    with contextlib.suppress(RuntimeError, TimeoutError):
+        outbox.close(_PARTING)
+
+
+def _in_child() -> None:
+    for writer in _WRITERS:
+        writer._start_afresh()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_in_child)
