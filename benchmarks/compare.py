@@ -34,6 +34,12 @@ def feeding(other: Callable[[Workload], Run], **parts: Any) -> dict[str, Any]:
     return contenders
 
 
+def switched(**options: Any) -> dict[str, Any]:
+    """One flashbax program, with each of the two imports."""
+    ours = flashbax(module="jaxreplay.flashbax", **options)
+    return {"jaxreplay": ours, "flashbax": flashbax(**options)}
+
+
 ON_HOST, COUNTER = "ours, in host memory", "ours, guarded by a counter"
 flashbax, cpprb = partial(peer, "peer_flashbax", "flashbax"), partial(peer, "peer_cpprb", "cpprb")
 PRIORITIZED = jxr.Prioritized(ALPHA, BETA)
@@ -122,6 +128,18 @@ ROWS = {
         },
     ),
     "A whole DQN step, prioritized": (Workload(kind="small", trains=True), BOTH),
+    "flashbax's interface: prioritized cycle": (Workload(), switched()),
+    "flashbax's interface: uniform cycle": (Workload(), switched(prioritized=False)),
+    "flashbax's interface: prioritized, 8 seeds": (Workload(2**17, seeds=8, cycles=50), switched()),
+    "flashbax's interface: prioritized 3-step": (Workload(), switched(n_step=3)),
+    "flashbax's interface: prioritized sequences of 80, batch 32": (
+        Workload(batch=32, episode=200),
+        switched(sequence=80),
+    ),
+    "flashbax's interface: uniform sequences of 80, batch 32": (
+        Workload(batch=32, episode=200),
+        switched(prioritized=False, sequence=80),
+    ),
     "From Python: prioritized cycle": (Workload(), FROM_PYTHON),
     "From Python: 1 small env, 4 adds, batch 32": (
         Workload(envs=1, batch=32, kind="small", adds=4),

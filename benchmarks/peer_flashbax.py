@@ -1,8 +1,8 @@
 """flashbax: donated, inside a scan, in whichever layout and on whichever tree path is faster."""
 
 import functools
+import importlib
 
-import flashbax as fbx
 import jax
 import jax.numpy as jnp
 from loops import Calls, Drawn, loop
@@ -12,8 +12,12 @@ from workload import ALPHA, BETA, GAMMA
 import jaxreplay as jxr
 
 
-def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True):
-    """XLA copies the tree, unless new priorities are `ordered` after the draw by its weights."""
+def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True, module="flashbax"):
+    """XLA copies the tree, unless new priorities are `ordered` after the draw by its weights.
+
+    With `module="jaxreplay.flashbax"`, the same program runs with only its import changed.
+    """
+    fbx = importlib.import_module(module)
     length = n_step or sequence or 1
     layouts = [(length, _whole, _n_step if n_step else _sequence if sequence else _first)]
     if length == 1:  # its flat buffer: two consecutive steps in place of a stored next_obs
@@ -23,10 +27,14 @@ def flashbax(work, prioritized=True, n_step=None, sequence=None, ordered=True):
     # Its tree path for CPUs sets one priority at a time, which a GPU does in thousands of launches.
     devices = ["cpu", "gpu"] if jax.default_backend() == "cpu" else ["gpu"]
     paths = [{"device": device} for device in devices] if prioritized else [{}]
-    return fastest(_variant(work, path, ordered, *layout) for layout in layouts for path in paths)
+    if module != "flashbax":
+        paths = paths[:1]  # it ignores the device
+    return fastest(
+        _variant(fbx, work, path, ordered, *layout) for layout in layouts for path in paths
+    )
 
 
-def _variant(work, path, ordered, length, stored, glue):
+def _variant(fbx, work, path, ordered, length, stored, glue):
     settings = {
         "add_batch_size": work.envs,
         "sample_batch_size": work.draws * work.batch,
@@ -37,12 +45,15 @@ def _variant(work, path, ordered, length, stored, glue):
     }
     if path:
         buffer = fbx.make_prioritised_trajectory_buffer(**settings, priority_exponent=ALPHA)
+        if fbx.__name__ == "flashbax":  # its factory refuses the path of a device that is absent
+            add, put = (functools.partial(f, **path) for f in (buffer.add, buffer.set_priorities))
+            buffer = buffer.replace(add=add, set_priorities=put)
     else:
         buffer = fbx.make_trajectory_buffer(**settings)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def extend(state, block):  # without `path` it would fill a GPU's tree one priority at a time
-        return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(block)), **path)
+    def extend(state, block):
+        return buffer.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), stored(block)))
 
     state = jax.tree.map(jnp.array, buffer.init(stored(work.example())))
     for block in work.filling():
@@ -50,7 +61,7 @@ def _variant(work, path, ordered, length, stored, glue):
     assert state.is_full
 
     def add(state, step):
-        return buffer.add(state, jax.tree.map(lambda x: x[:, None], stored(step)), **path)
+        return buffer.add(state, jax.tree.map(lambda x: x[:, None], stored(step)))
 
     def sample(state, key):
         sample = buffer.sample(state, key)
@@ -65,7 +76,7 @@ def _variant(work, path, ordered, length, stored, glue):
     def update(state, index, errors):
         if not path:
             return state
-        return buffer.set_priorities(state, index, jnp.abs(errors) + 1e-6, **path)
+        return buffer.set_priorities(state, index, jnp.abs(errors) + 1e-6)
 
     return compiled(work, *loop(work, state, Calls(add, sample, update, buffer.can_sample)))
 

@@ -1,12 +1,13 @@
-"""Double DQN on Atari: actor threads and a learner around one buffer in host memory.
+"""Double DQN on Atari: actor threads and a learner around one buffer of compressed frames.
 
-The defaults are a short run that shows speed and memory, too short to learn. Ctrl-C saves a
-checkpoint if there is a folder for it, and the same command resumes.
+The defaults are a short run that shows speed and memory, too short to learn. Ctrl-C and SIGTERM
+save a checkpoint if there is a folder for it, and the same command resumes.
 """
 
 import argparse
 import collections
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ import numpy as np
 import optax
 from ale_py.vector_env import AtariVectorEnv
 from common import Network
+from tqdm import tqdm
 
 import jaxreplay as jxr
 from jaxreplay.gymnasium import Collector, example_step
@@ -72,7 +74,6 @@ class Agent:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.envs = args, args.actors * ENVS_PER_ACTOR
         self.games = [AtariVectorEnv(args.game, ENVS_PER_ACTOR) for _ in range(args.actors)]
-        self.example = example_step(self.games[0])
         buffer = jxr.Buffer(
             args.capacity,
             self.envs,
@@ -82,40 +83,37 @@ class Agent:
         )
         self.replay = jxr.Stateful(
             buffer,
-            self.example,
+            example_step(self.games[0]),
             args.seed,
             device=jax.devices("cpu")[0],
             output=jax.devices()[0],
             prefetch=2,
             limit=jxr.RateLimit(BATCH_SIZE / STEPS_PER_UPDATE, min_size=args.warm_up, slack=512),
+            offload=None if args.uncompressed else jxr.Offload(args.disk),
         )
         self.network = init_network(jax.random.key(args.seed), self.games[0].single_action_space.n)
         self.updates, self.returns = 0, list[tuple[int, float]]()
+        self.is_stopping = False
         self.calls: dict[str, list[float | None]] = collections.defaultdict(list)
 
     @property
     def steps(self) -> int:
         return self.args.warm_up + STEPS_PER_UPDATE * self.updates
 
-    def timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
+    def timed(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Notes how long a call takes, unless the rate limit makes it wait."""
         start, seconds = time.perf_counter(), self.calls[call.__name__]
         try:
-            result = jax.block_until_ready(call(*arguments, timeout=0))
+            result = jax.block_until_ready(call(*arguments, **options, timeout=0))
         except TimeoutError:
             seconds.append(None)
-            return call(*arguments)
+            return call(*arguments, **options)
         seconds.append(time.perf_counter() - start)
         return result
 
     def actor(self, number: int) -> None:
-        """Fills its own rings, and skips the other actors' with `where`."""
-
-        def among_all(x: np.ndarray) -> np.ndarray:
-            rows = np.zeros((self.args.actors, *x.shape), x.dtype)
-            rows[number] = x
-            return rows.reshape(self.envs, *x.shape[1:])
-
+        """Each actor fills rings of its own."""
+        rings = number * ENVS_PER_ACTOR + np.arange(ENVS_PER_ACTOR)
         with self.replay:  # if this thread fails, that closes the buffer and so stops the others
             seeds = np.random.default_rng([self.args.seed, number, self.updates]).integers(
                 2**30, size=2
@@ -126,46 +124,52 @@ class Agent:
                 epsilon = max(1 - self.steps / 250_000, 0.01)
                 key, action = act(self.network.params, collector.obs, key, epsilon)
                 step, where = collector.step(action)
-                self.timed(self.replay.add, *jax.tree.map(among_all, (step, where)))
+                self.timed(self.replay.add, step, where, env=rings)
                 totals += step.reward
                 for env in np.flatnonzero(step.terminated | step.truncated):
                     self.returns.append((self.steps, totals[env]))
                     totals[env] = 0
 
-    def learner(self) -> None:
-        while self.steps < self.args.steps:
-            batch = self.timed(
-                self.replay.sample, BATCH_SIZE, 0.4 + 0.6 * self.steps / self.args.steps
-            )
+    def stop(self, *_: object) -> None:
+        """A signal's handler. The learner ends its update first, so that it saves a whole one."""
+        self.is_stopping = True
+
+    def learner(self, bar: tqdm) -> None:
+        while self.steps < self.args.steps and not self.is_stopping:
+            beta = 0.4 + 0.6 * self.steps / self.args.steps
+            batch = self.timed(self.replay.sample, BATCH_SIZE, beta)
             self.network, td_error = jax.block_until_ready(learn(self.network, batch))
             start = time.perf_counter()
             self.replay.update_priorities(batch.index, td_error)
             self.calls["update"].append(time.perf_counter() - start)
             self.updates += 1
-            if self.updates % 250 == 0:
-                print(f"{self.steps:,} steps, {len(self.returns)} episodes", flush=True)
+            bar.set_postfix(episodes=len(self.returns), refresh=False)
+            bar.update(STEPS_PER_UPDATE)
             if self.updates % (self.args.save_every // STEPS_PER_UPDATE or 1) == 0:
                 self.save()
 
     def run(self) -> None:
-        with ThreadPoolExecutor(self.args.actors) as pool, self.replay:
+        bar = tqdm(desc=self.args.game, initial=self.steps, total=self.args.steps, unit="step")
+        with ThreadPoolExecutor(self.args.actors) as pool, self.replay, bar:
             actors = [pool.submit(self.actor, number) for number in range(self.args.actors)]
             try:
-                self.learner()
+                self.learner(bar)
             except KeyboardInterrupt:
-                print("interrupted")
+                self.stop()
             except RuntimeError:  # an actor has closed the buffer; its error is the one to show
                 self.replay.close()
                 for error in (actor.exception() for actor in actors):
                     if "is closed" not in str(error):
                         raise error from None
                 raise
+        if self.is_stopping:
+            print("interrupted")
         self.save()
 
     def save(self) -> None:
         if folder := self.args.checkpoint:
             self.replay.save(folder / "replay")
-            notes = {"updates": self.updates, "returns": list(self.returns), "key": self.replay.key}
+            notes = {"updates": self.updates, "returns": list(self.returns), "game": self.args.game}
             np.savez(folder / "draft.npz", *jax.tree.leaves(self.network), **notes)
             (folder / "draft.npz").replace(folder / "agent.npz")
 
@@ -173,14 +177,18 @@ class Agent:
         if not (folder := self.args.checkpoint) or not (folder / "agent.npz").exists():
             return
         with np.load(folder / "agent.npz") as saved:
+            if (game := str(saved.get("game", self.args.game))) != self.args.game:
+                sys.exit(f"{folder} holds a run of {game}. Pass --game {game}, or another folder.")
             structure = jax.tree.structure(self.network)
             leaves = [jnp.asarray(saved[f"arr_{i}"]) for i in range(structure.num_leaves)]
-            self.network, self.replay.key = structure.unflatten(leaves), saved["key"]
+            self.network = structure.unflatten(leaves)
+            self.replay.key = saved.get("key", self.replay.key)  # older checkpoints keep it here
             self.updates, self.returns = int(saved["updates"]), saved["returns"].tolist()
-        with jax.default_device(jax.devices("cpu")[0]):
-            self.replay.state = jxr.load(folder / "replay", self.replay.buffer, self.example)
+        self.replay.load(folder / "replay")
         self.replay.end_episodes()  # the saved games do not go on
-        print(f"resuming at {self.steps:,} steps, with {len(self.replay):,} in the buffer")
+        print(
+            f"resuming at {self.steps:,} steps, with {len(self.replay):,} in the buffer", flush=True
+        )
 
     def replay_seconds(self) -> float:
         """Each kind of call counts at its median, which leaves out waiting and compiling."""
@@ -194,7 +202,9 @@ def main() -> None:
     parser, whole = common.parser(__doc__, "atari.png"), common.positive
     parser.add_argument("--game", default="breakout", help="the name of one of ale-py's ROMs")
     parser.add_argument("--steps", type=whole, default=8_000, help="1e7 in a full run")
-    parser.add_argument("--capacity", type=whole, default=100_000, help="1e6 in a full run")
+    parser.add_argument("--capacity", type=whole, default=1_000_000, help="steps")
+    parser.add_argument("--disk", type=Path, help="a folder to keep the frames in, not in memory")
+    parser.add_argument("--uncompressed", action="store_true", help="7.5 GB for a million steps")
     parser.add_argument("--warm-up", type=whole, default=2_000, help="steps; 2e4 in a full run")
     parser.add_argument(
         "--actors", type=whole, default=2, help=f"each plays {ENVS_PER_ACTOR} games"
@@ -204,6 +214,7 @@ def main() -> None:
     parser.add_argument("--save-every", type=whole, default=500_000, help="steps")
     agent = Agent(args := parser.parse_args())
 
+    signal.signal(signal.SIGTERM, agent.stop)
     agent.resume()
     start, before = time.perf_counter(), agent.replay.stats().steps_added
     agent.run()
@@ -214,13 +225,12 @@ def main() -> None:
     axes.plot(*np.reshape(agent.returns, (-1, 2)).T, ".")
     axes.set(xlabel="environment steps", ylabel="clipped return, while exploring", title=args.game)
     common.save(figure, args.plot)
-    state = sum(leaf.nbytes for leaf in jax.tree.leaves(agent.replay.state))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
     print(
         f"{steps / seconds:.1f} steps per second, {100 * agent.replay_seconds() / seconds:.1f}% of "
-        f"the time in replay, {state / 1e9:.2f} GB of buffer, {peak / 1e9:.2f} GB at the peak"
+        f"the time in replay, {len(agent.replay):,} steps held, {peak / 1e9:.2f} GB at the peak"
     )
 
 

@@ -55,11 +55,11 @@ def test_against_the_model(name):
 @pytest.mark.slow
 @pytest.mark.recent
 @pytest.mark.devices
+@pytest.mark.filterwarnings("ignore::UserWarning")  # these steps have gaps
 def test_on_a_sharded_buffer():
     settings = jxr.Buffer(24, 4, sampler=jxr.Prioritized(), starts=jxr.Starts(2))
     sharded = jxr.Sharded(settings, Mesh(jax.devices()[:2], "data"))
     state, replay = follow(sharded, settings)[0], jxr.Stateful(sharded, EXAMPLE)
-    replay._layers.advisor.left = np.inf
     for method, arguments, options in calls(settings, Model(settings), 30):
         getattr(replay, method)(*arguments, **options)
     assert_equal(replay.contents(), sharded.contents(state))

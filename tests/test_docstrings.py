@@ -63,9 +63,9 @@ def test_its_example(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", ["gymnasium", "minari", "plot"])
+@pytest.mark.parametrize("adapter", ["flashbax", "gymnasium", "minari", "plot"])
 def test_an_adapters_examples(adapter, tmp_path, monkeypatch):
-    library = pytest.importorskip("matplotlib" if adapter == "plot" else adapter)
+    library = pytest.importorskip({"plot": "matplotlib", "flashbax": "jax"}.get(adapter, adapter))
     monkeypatch.chdir(tmp_path)
     if adapter == "minari":
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))

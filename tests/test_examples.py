@@ -107,7 +107,11 @@ def test_contrastive(run):
     assert run("contrastive", "--seeds 1 --epochs 10")[0] > 0.7
 
 
-def test_atari_resumes_after_ctrl_c(tmp_path):
+def test_apex(run):
+    assert run("apex", "--actors 2 --steps 4e4")[0] > 150  # random play lasts about 23 steps
+
+
+def test_atari_resumes_after_ctrl_c_and_sigterm(tmp_path):
     flags = (
         "--warm-up",
         100,
@@ -125,8 +129,12 @@ def test_atari_resumes_after_ctrl_c(tmp_path):
         assert "interrupted" in process.stdout.read() and process.wait() == 0
     manifest = tmp_path / "replay" / "jaxreplay.json"
     before = sum(json.loads(manifest.read_text())["sizes"])
-    with child("example", EXAMPLES / "atari.py", *flags, "--steps", before + 150) as process:
-        output = process.stdout.read()
-        assert f"with {before} in the buffer" in output and process.wait() == 0
+    with child("example", EXAMPLES / "atari.py", *flags, "--game", "pong") as process:
+        assert process.wait() == 1
+    with child("example", EXAMPLES / "atari.py", *flags) as process:
+        assert f"with {before} in the buffer" in process.stdout.readline()
+        time.sleep(8)
+        process.terminate()
+        assert "interrupted" in (output := process.stdout.read()) and process.wait() == 0
     assert sum(json.loads(manifest.read_text())["sizes"]) > before
     assert min(figures(output.splitlines()[-1])) > 0

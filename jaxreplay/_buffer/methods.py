@@ -184,6 +184,18 @@ class Methods:
         """
         return stats.size(self, state)
 
+    def heads(self, state: State) -> Array:
+        """Returns, for each ring, how many steps were ever added to it, modulo its length.
+
+        That is where its next step would go, if it were an array that is overwritten in turn.
+
+        Examples:
+            >>> buffer = jxr.Buffer(4)
+            >>> print(buffer.heads(buffer.extend(buffer.init(0), np.arange(6))))
+            [2]
+        """
+        return stats.heads(self, state)
+
     def can_sample(self, state: State, min_size: ArrayLike = 1) -> Array:
         """Returns whether at least `min_size` steps can be drawn.
 

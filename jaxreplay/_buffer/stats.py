@@ -19,6 +19,11 @@ def size(parts: Parts, state: State) -> Array:
 
 
 @operation()
+def heads(parts: Parts, state: State) -> Array:
+    return parts.peers.gather(state.ring.head)
+
+
+@operation()
 def can_sample(parts: Parts, state: State, min_size: Array) -> Array:
     return drawable(parts, state) >= rounded_up(min_size)
 

@@ -51,9 +51,10 @@ class Placement:
         """Put a state where it stays. NumPy leaves are copied, as JAX cannot donate them."""
         state = jax.tree.map(lambda x: np.array(x) if isinstance(x, np.ndarray) else x, state)
         engine = engine_of(buffer)
-        if isinstance(engine, Spread) and isinstance(state.largest, np.ndarray):
-            return jax.device_put(state, engine.placement(0))
-        return jax.device_put(state, self.device)
+        if not isinstance(engine, Spread):
+            return jax.device_put(state, self.device)
+        is_placed = isinstance(state.largest, jax.Array)
+        return state if is_placed else jax.device_put(state, engine.placement(0))
 
     def on_host(self, state: State) -> State:
         if not state.largest.is_fully_addressable:

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxreplay._buffer import methods, reading
 from jaxreplay._buffer.buffer import Buffer
+from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint import files, folder, io, manifest, packs
 from jaxreplay._checkpoint.processes import gathered, to_host, together
@@ -103,12 +104,15 @@ def assign(layers: Layers, state: State) -> None:
 
 def change_buffer(layers: Layers, buffer: Buffer | Sharded) -> None:
     with layers.lock, layers.guard():
-        if layers.offloader:  # stand-ins would hide a change in how frames are stacked
-            example = _example(layers.spec)
-            jax.eval_shape(buffer.size, jax.eval_shape(layers.buffer.init, example))
-            methods.spec_of(
-                layers.offloader.stand_ins.inner(buffer), layers.offloader.stand_ins.example
-            )
+        if offloader := layers.offloader:
+            # The state's own check would miss a change in how the offloaded frames are stacked.
+            if (maker := engine_of(buffer).parts.maker) != layers.parts.maker:
+                raise ValueError(
+                    f"This state was made for {layers.parts.maker}, but this Buffer has {maker}. "
+                    "Assign one that differs only in its view, hindsight or sampler's numbers."
+                )
+            methods.spec_of(buffer, _example(layers.spec))  # tries its callbacks on whole steps
+            methods.spec_of(offloader.stand_ins.inner(buffer), offloader.stand_ins.example)
         layers.replace(buffer, layers.queue.state(), layers.offloader)
 
 

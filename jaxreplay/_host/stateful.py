@@ -321,6 +321,15 @@ class Stateful:
         """
         return self._layers.fetch(reading.extent, index)
 
+    def heads(self) -> Array:
+        """Returns where each ring's next step goes, as `Buffer.heads` does.
+
+        Examples:
+            >>> print(jxr.Stateful(jxr.Buffer(4, num_envs=2), 0).heads())
+            [0 0]
+        """
+        return self._layers.call(stats.heads)
+
     def can_sample(self, min_size: float = 1) -> bool:
         """Returns whether at least `min_size` steps can be drawn.
 

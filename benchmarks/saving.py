@@ -1,0 +1,115 @@
+"""Times checkpoints beside NumPy's own files, adds during a save, and a second save of frames."""
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from games import make_cold, record
+from workload import rows
+
+import jaxreplay as jxr
+
+ENVS = 16
+BUFFER = jxr.Buffer(2e5, ENVS, sampler=jxr.Prioritized())
+STEP = jxr.Transition(np.zeros(500), 0, 0.0, np.zeros(500), False, False)
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    elapsed = time.perf_counter() - start
+    del result
+    return elapsed
+
+
+def noise(folder: Path, repeats: int) -> None:
+    """0.8 GB that do not compress."""
+    rng, replay, zeros = np.random.default_rng(0), jxr.Stateful(BUFFER, STEP), np.zeros((256, ENVS))
+    while replay.can_add():
+        obs, next_obs = rng.random((2, 256, ENVS, 500), np.float32)
+        replay.extend(jxr.Transition(obs, zeros.astype(int), zeros, next_obs, zeros, zeros))
+    array = np.concatenate(
+        [np.asarray(x).ravel().view("u1") for x in jax.tree.leaves(replay.state)]
+    )
+
+    def numpy_save() -> None:
+        with (folder / "array.npy").open("wb") as file:
+            np.save(file, array)
+            file.flush()
+            os.fsync(file.fileno())
+
+    calls = {
+        "np.save and fsync": numpy_save,
+        "save": lambda: jxr.save(folder / "state", BUFFER, replay.state),
+        "init and np.load": lambda: (BUFFER.init(STEP), np.load(folder / "array.npy")),
+        "load": lambda: jxr.load(folder / "state", BUFFER, STEP),
+    }
+    times: dict[str, list[float]] = {}
+    for _ in range(repeats + 1):
+        shutil.rmtree(folder / "state", ignore_errors=True)
+        (folder / "array.npy").unlink(missing_ok=True)
+        os.sync()
+        for name in list(calls)[:2]:
+            times.setdefault(name, []).append(seconds(calls[name]))
+        make_cold(folder)
+        for kind in ("cold", "cached"):
+            for name in list(calls)[2:]:
+                times.setdefault(f"{name}, {kind}", []).append(seconds(calls[name]))
+    print(f"{array.nbytes / 1e9:.2f} GB, in seconds: median (the first call, which compiles)")
+    for name, each in times.items():
+        print(f"{name}: {np.median(each[1:]):.2f} ({each[0]:.2f})")
+
+    step, waits = jax.tree.map(lambda x: np.stack([x] * ENVS), STEP), []
+    replay.add(step)
+    with ThreadPoolExecutor(1) as pool:
+        save = pool.submit(replay.save, folder / "state")
+        while not save.done():
+            waits.append(seconds(lambda: replay.add(step)))
+            time.sleep(0.002)
+    print(
+        f"{len(waits)} adds during a save: {1e3 * np.median(waits):.2f} ms at the median, "
+        f"{1e3 * max(waits):.0f} ms at most"
+    )
+
+
+def frames(folder: Path, capacity: int = 102_400) -> None:
+    steps = record("ms_pacman")
+    buffer = jxr.Buffer(capacity, 8, storage=jxr.Compact(4))
+    replay = jxr.Stateful(buffer, jax.tree.map(lambda x: x[0, 0], steps), offload=jxr.Offload())
+    blocks = rows(jax.tree.map(lambda x: x.reshape(4, 128, *x.shape[1:]), steps))  # 1% each
+    for number in range(120):
+        replay.extend(blocks[number % 4])
+    replay.save(folder)
+    shares = []
+    for number in range(20):
+        before = set(folder.glob("*/frames-*"))
+        replay.extend(blocks[number % 4])
+        replay.save(folder)
+        sizes = {file: file.stat().st_size for file in folder.glob("*/frames-*")}
+        shares.append(sum(sizes[file] for file in sizes.keys() - before) / sum(sizes.values()))
+    print(
+        f"20 saves with Offload, each after 1% new steps, wrote {np.median(shares):.1%} of the "
+        f"frames' bytes at the median, and {max(shares):.1%} at most"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", default=".", help="on the disk to measure")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        noise(Path(folder), args.repeats)
+        frames(Path(folder, "frames"))
+
+
+if __name__ == "__main__":
+    main()
