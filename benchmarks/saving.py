@@ -68,7 +68,10 @@ def noise(folder: Path, repeats: int) -> None:
         print(f"{name}: {np.median(each[1:]):.2f} ({each[0]:.2f})")
 
     step, waits = jax.tree.map(lambda x: np.stack([x] * ENVS), STEP), []
-    replay.add(step)
+    for count in (1, 4, 32):  # it compiles a program for each size of a group of adds
+        for _ in range(count):
+            replay.add(step)
+        len(replay)
     with ThreadPoolExecutor(1) as pool:
         save = pool.submit(replay.save, folder / "state")
         while not save.done():

@@ -142,7 +142,8 @@ def atari(game: str, folder: Path) -> None:
     for (name, (contender, own)), warm in zip(built.items(), np.median(times[2:], 0), strict=True):
         cold, saved, on_disk = "", "", bytes_in(own)
         if name == "Offload, on disk":  # the cache of a memory map cannot be dropped while in use
-            cold = f"{1e3 * np.median([make_cold(own) or seconds(contender.cycle) for _ in range(20)]):.1f}"
+            colds = [make_cold(own) or seconds(contender.cycle) for _ in range(20)]
+            cold = f"{1e3 * np.median(colds):.1f}"
         if contender.save:
             contender.save(own.with_suffix(".saved"))
             saved = f"{bytes_in(own.with_suffix('.saved')) / CAPACITY:,.0f}"

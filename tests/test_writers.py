@@ -11,11 +11,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import actors
+import acting
 import jax
 import numpy as np
 import pytest
-from actors import LIFE, act, step
+from acting import LIFE, act, step
 from history import assert_equal
 from pairs import first_quick, slow
 from test_threads import LONG
@@ -181,15 +181,17 @@ def test_a_block_that_is_cut_short_is_not_stored():
     with learner() as replay:
         (writer := replay.writer(0)).add(step(0))
         writer.flush()
-        line, row = writer._outbox.channel, b"\0" + writer._ticket.rows.one(step(1), None, None)
-        os.write(line.fileno(), (2 * len(row) - 1).to_bytes(4, "big") + row)
+        line, rows = writer._outbox.channel, writer._ticket.rows
+        data = b"".join(rows.block([rows.one(step(number), None, None) for number in (1, 2)]))
+        line.send((0, 2, len(data)))
+        os.write(line.fileno(), data[:-1])
         channel.hang_up(line)  # as its death would
         until(lambda: episodes(replay) == [(0, 1, True)])
 
 
 @pytest.mark.slow
 def test_an_actor_starts_no_backend_and_its_last_steps_arrive():
-    with learner() as replay, running("spawn", actors.act_without_jax, replay.writer(1)) as actor:
+    with learner() as replay, running("spawn", acting.act_without_jax, replay.writer(1)) as actor:
         assert exit_code(actor) == 0 and episodes(replay) == [(0, 2, True), (2, 1, True)]
 
 
@@ -197,7 +199,7 @@ def test_an_actor_starts_no_backend_and_its_last_steps_arrive():
     ("method", "how"), slow((method, how) for method in METHODS for how in ("kill", "ctrl-c"))
 )
 def test_actors_end_with_their_learner(method, how):
-    command = [sys.executable, actors.__file__, method]
+    command = [sys.executable, acting.__file__, method]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as process:
         try:
             assert process.stdout.readline() == "running\n"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxreplay._ops.arrays import aligned_bytes
 from jaxreplay._ops.extras import require
 
 LANE_BITS = 40
@@ -53,12 +54,18 @@ def frames(frame: Frame, numbers: Any, run_of: Callable[[int], bytes]) -> Any:
     Only masked rows can ask for a frame that has left, and they get zeros.
     """
     flat, size = numbers.ravel(), frame.bytes
-    memory = np.empty(len(flat) * size + 64, np.uint8)
-    out = memory[-memory.ctypes.data % 64 :][: len(flat) * size]  # so JAX on CPU need not copy it
-    view, key, run, order = out.data, 0, memoryview(b""), np.argsort(flat)
-    for row, number in zip(order.tolist(), flat[order].tolist(), strict=True):
-        if not 0 <= number - key < frame.run:
-            run = memoryview(run_of(key := number - number % frame.run))
-        start = (number - key) * size
-        view[row * size : (row + 1) * size] = run[start : start + size] or bytes(size)
+    out = aligned_bytes(len(flat) * size)
+    # A stack's frames mostly follow each other in one run, and are then copied as one piece.
+    within = flat % frame.run
+    rows = np.flatnonzero((np.diff(flat, prepend=flat[:1]) != 1) | (within == 0))
+    pieces = np.stack(
+        [flat[rows] - within[rows], within[rows], rows, np.diff(rows, append=len(flat))]
+    )
+    pieces[1:] *= size
+    view, latest, run = out.data, 0, memoryview(b"")
+    for key, start, to, length in pieces.T[np.argsort(pieces[0])].tolist():
+        if key != latest:
+            run = memoryview(run_of(latest := key))
+        piece = run[start : start + length]
+        view[to : to + length] = piece if len(piece) == length else bytes(length)
     return out.view(frame.dtype).reshape(numbers.shape + frame.shape)

@@ -14,11 +14,13 @@ class Watch:
     """What a pickle keeps. The defaults stand in where an earlier release's has other fields."""
 
     told: frozenset[str] = frozenset()  # the kinds of fault that were warned of
-    rows = 0  # how many had been added at the last check
+    rows: float = 0  # how many had been added at the last check
 
 
 class Advisor:
     """The caller holds the lock, and counts `left` down by each row of steps that it adds.
+
+    A row is a step for every ring, so a write to some of them counts as that share of one.
 
     A check sends the waiting writes to the state, which a `sample` does anyway. So once `left`
     reaches 0 the next `sample` checks, and an `add` does only if no `sample` comes in time.
@@ -31,7 +33,7 @@ class Advisor:
         self.is_bulk = False  # whether the steps to check may lie further back than the newest
         self._plan(watch.rows)
 
-    def extended(self, rows: int, may_check: bool) -> None:
+    def extended(self, rows: float, may_check: bool) -> None:
         if is_early := (self.due - self.left) * self.envs < _EARLY:
             self.check_soon(is_bulk=rows * self.envs > self.steps)
         self.left -= rows
@@ -80,7 +82,7 @@ class Advisor:
         parts = self.examiner.parts
         return max(parts.length // 8, 1) if parts.storage.can_evict else math.inf
 
-    def _plan(self, rows: int, soon: bool = False) -> None:
+    def _plan(self, rows: float, soon: bool = False) -> None:
         if not self.examiner.reads_steps:
             self.steps_due = 2**62
         elif soon:

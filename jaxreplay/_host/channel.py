@@ -1,7 +1,7 @@
 """The connection between a writer and its learner: `multiprocessing`'s, over a Unix socket.
 
-The writer sends a block, whose first byte is its `Kind`, and waits for the answer: `None` once the
-block is stored, or a sentence that says why the connection ends.
+The writer sends a block's kind, rows and size, then its bytes, and waits for the answer: `None`
+once the block is stored, or a sentence that says why the connection ends.
 """
 
 import contextlib
@@ -11,10 +11,12 @@ import select
 import socket
 import threading
 import weakref
+from collections.abc import Iterator
 from multiprocessing import connection
 from typing import Any, NamedTuple
 
 from jaxreplay._host.rows import Rows
+from jaxreplay._ops.arrays import aligned_bytes
 
 GONE = "This writer's learner has closed its Stateful, or its process has ended."
 
@@ -74,14 +76,39 @@ def watcher(channel: Any) -> Any:
     return poller
 
 
+def send_block(channel: Any, kind: Kind, rows: int, parts: list[bytes]) -> None:
+    """The connection's own `send_bytes` and `recv_bytes` would each copy a block once more."""
+    channel.send((kind.value, rows, size := sum(map(len, parts))))
+    with _socket_of(channel) as end:
+        if size and (sent := end.sendmsg(parts)) < size:
+            end.sendall(b"".join(parts)[sent:])
+
+
+def received_block(channel: Any) -> tuple[Kind, int, Any] | None:
+    """A block that was cut short by its sender's death counts as none."""
+    with contextlib.suppress(OSError, EOFError), _socket_of(channel) as end:
+        kind, rows, size = channel.recv()
+        rest = (data := aligned_bytes(size)).data
+        while rest and (count := end.recv_into(rest, 0, socket.MSG_WAITALL)):
+            rest = rest[count:]
+        return None if rest else (Kind(kind), rows, data)
+    return None
+
+
 def hang_up(channel: Any) -> None:
     """Wakes whoever waits at either end. What has arrived can still be read."""
-    with (
-        contextlib.suppress(OSError),
-        NO_FORK,
-        socket.socket(fileno=os.dup(channel.fileno())) as end,
-    ):
+    with contextlib.suppress(OSError), _socket_of(channel) as end:
         end.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def _socket_of(channel: Any) -> Iterator[socket.socket]:
+    end = socket.socket(socket.AF_UNIX, fileno=channel.fileno())
+    try:
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        yield end
+    finally:
+        end.detach()
 
 
 def _in_child() -> None:

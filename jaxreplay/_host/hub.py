@@ -74,6 +74,7 @@ class Hub:
         self.leases: dict[int, Lease] = {}  # by number, until a ring goes to another
         self.latest: dict[int, Peer] = {}  # by ring: who writes to it, or is next to
         self.peers: set[Peer] = set()
+        self.threads: list[threading.Thread] = []
         self.folder, self.secret, self.process = "", secrets.token_bytes(32), os.getpid()
 
     def writer(self, env: Any, owner: object) -> Writer:
@@ -121,9 +122,10 @@ class Hub:
                     self.server.shutdown(socket.SHUT_RDWR)
         for peer in peers:
             peer.answer(GONE)
+        # A thread that is still inside JAX when Python exits would abort the process.
         deadline = time.monotonic() + _PATIENCE
-        for peer in peers:
-            peer.done.wait(deadline - time.monotonic())
+        for thread in {*self.threads} - {threading.current_thread()}:
+            thread.join(deadline - time.monotonic())
 
     def _listen(self) -> None:
         folder = tempfile.mkdtemp(prefix="jaxreplay-")  # which only this user can enter
@@ -132,7 +134,12 @@ class Hub:
             channel.SOCKETS.add(self.server)
         self.server.setblocking(False)
         self.folder = folder
-        threading.Thread(target=self._accept, name="jaxreplay hub", daemon=True).start()
+        self._start(self._accept)
+
+    def _start(self, target: Any, *arguments: Any) -> None:
+        thread = threading.Thread(target=target, args=arguments, name="jaxreplay hub", daemon=True)
+        thread.start()
+        self.threads = [*filter(threading.Thread.is_alive, self.threads), thread]
 
     def _accept(self) -> None:
         while not self.layers.gate.closed:
@@ -140,9 +147,7 @@ class Hub:
                 continue
             with contextlib.suppress(OSError), self.lock, channel.NO_FORK:
                 self.peers.add(peer := Peer(channel.opened(self.server.accept()[0])))
-                threading.Thread(
-                    target=self._serve, args=(peer,), name="jaxreplay hub", daemon=True
-                ).start()
+                self._start(self._serve, peer)
         with self.lock:
             self.server.close()
 
@@ -183,8 +188,8 @@ class Hub:
         reason = None
         try:
             self.end_episodes(lease.rings)
-            while (block := _received(peer)) and block[0] != Kind.CLOSE:
-                self._store(lease.rows, Kind(block[0]), memoryview(block)[1:])
+            while (block := channel.received_block(peer.channel)) and block[0] != Kind.CLOSE:
+                self._store(lease.rows, *block)
                 peer.answer()
         except Exception as error:  # the actor is the one to hear of it
             reason = f"The learner could not store this writer's steps: {error}"
@@ -194,17 +199,11 @@ class Hub:
             lease.is_closed |= lease.holder is peer
         peer.answer(GONE if self.layers.gate.closed else reason)
 
-    def _store(self, rows: Rows, kind: Kind, data: memoryview) -> None:
+    def _store(self, rows: Rows, kind: Kind, count: int, data: Any) -> None:
         if kind is Kind.END_EPISODES:
-            ended = np.frombuffer(data, bool).reshape(-1, rows.env.size).any(0)
+            ended = data.reshape(count, -1).any(0)
             self.end_episodes(rows.env.ravel()[ended].tolist())
         else:
-            self.layers.extend_in_turns(rows.unpacked(data, kind is Kind.STEPS_WITH_PRIORITIES))
-
-
-def _received(peer: Peer) -> bytes | None:
-    """A block that was cut short by its sender's death counts as none."""
-    try:
-        return peer.channel.recv_bytes()
-    except (OSError, EOFError):
-        return None
+            self.layers.extend_in_turns(
+                rows.unpacked(data, count, kind is Kind.STEPS_WITH_PRIORITIES)
+            )

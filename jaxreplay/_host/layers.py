@@ -53,6 +53,7 @@ class Layers:
         # directly, because an interrupt could cut short a context manager written in Python.
         self.lock, self.placement = threading.RLock(), placement
         self.guard = Guard(self.lock)
+        self.turnstile = threading.Lock()  # so that only one writer competes with the learner
         self.queue = Queue(Owner(buffer, state, may_block=not prefetch), self.guard)
         self.drawer, self.delivery = Drawer(self.queue, count), Delivery(placement.output, prefetch)
         can_draw, envs = self.guard.around(self.drawer.can_draw), engine_of(buffer).parts.envs
@@ -114,7 +115,7 @@ class Layers:
                 self.queue.put(record)
             if count:
                 self.gate.count(added=count)
-            (advisor := self.advisor).left -= 1
+            (advisor := self.advisor).left -= 1 if env is None else env.size / self.gate.envs
             if advisor.left <= advisor.overdue and not self.guard.saving.locked():
                 advisor.check()
 
@@ -126,14 +127,15 @@ class Layers:
             self._extend(given)
 
     def extend_in_turns(self, given: Steps) -> None:
-        """`extend` by as many rows at a time as the rate limit lets in. `where` must be given."""
-        given = given.checked(self.spec, self.intake, True)
+        """For a writer's checked block: `extend` by as many rows as the rate limit lets in."""
         done, steps = 0, given.where.reshape(given.rows, -1).sum(1)
         while done < given.rows:
-            with self.lock:
+            with self.turnstile, self.lock:
                 self._wait_for_room()
                 rows = self.gate.admit_some(steps[done:])
                 self._extend(given.piece(done, rows))
+                if self.intake.on_host:  # or a draw would wait behind a long line of blocks
+                    jax.block_until_ready(self.queue.owner.leaves[0])
             done += rows
 
     def sample(self, shape: tuple[int, ...], beta: Any, parts: Any, timeout: float | None) -> Batch:
@@ -199,7 +201,8 @@ class Layers:
                 for block in self.intake.blocks(piece):
                     self._write(writing.extend if given.env is None else writing.extend_to, block)
                 self.gate.count(added=self.gate.steps(piece.rows, piece.where))
-        self.advisor.extended(given.rows, may_check=not self.guard.saving.locked())
+        share = 1 if given.env is None else given.env.size / self.gate.envs
+        self.advisor.extended(given.rows * share, may_check=not self.guard.saving.locked())
 
     def _swapped(self, given: Steps, has_time: bool) -> Steps:
         """The disk takes the frames that came before, so that a full one refuses these whole."""

@@ -66,8 +66,9 @@ class Offloader:
         for group in self.groups:
             numbers = runs.as_numbers(np.stack(jax.device_get([named[n] for n in group.names])))
             found = self.shelf.frames(group.frame, numbers).view(group.dtype)
-            for number, name in enumerate(group.names):
-                named[name] = _joined(group, found[number, ...], named[name])
+            named.update(
+                zip(group.names, _joined(group, found, named[group.names[0]]), strict=True)
+            )
         return jax.tree.unflatten(jax.tree.structure(steps), named.values())
 
     def filled_batch(self, batch: Batch) -> Batch:
@@ -148,19 +149,19 @@ class Offloader:
 def _split(group: Group, leaf: Any, count: int) -> Any:
     """`[count, ...]`, whose rows' bytes are those of the frames, one after another."""
     shape, stack, axis = group.how
-    leaf = np.asarray(jax.device_get(leaf), group.dtype)
+    leaf = np.asarray(leaf if type(leaf) is np.ndarray else jax.device_get(leaf), group.dtype)
     return leaf.reshape(count, math.prod(shape[:axis]), stack, -1).swapaxes(1, 2)
 
 
-def _joined(group: Group, frames: Any, stand_in: Any) -> Any:
-    """The leaf of these frames, placed as its stand-in is."""
+def _joined(group: Group, frames: Any, stand_in: Any) -> list[Any]:
+    """The group's leaves from their frames, placed as their stand-ins are."""
     lead, place = stand_in.shape[: -len(group.shape)], stand_in.sharding
     if isinstance(place, NamedSharding):
         place = NamedSharding(place.mesh, PartitionSpec(*place.spec[: len(lead)]))
     place = place if stand_in.committed else None
     if not group.how.axis:
-        return jax.device_put(frames.reshape(lead + group.how.shape), place)
-    return _join(group.how, jax.device_put(frames, place))
+        return jax.device_put([x.reshape(lead + group.how.shape) for x in frames], place)
+    return [_join(group.how, x) for x in jax.device_put([*frames], place)]
 
 
 _join = jax.jit(Stacking.join, static_argnums=0)  # NumPy moves a last axis several times slower

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from jaxreplay._host import channel
 from jaxreplay._host.channel import Kind, Ticket
+from jaxreplay._host.rows import Piece
 from jaxreplay._ring.settings import check_range
 
 _GATHER = 0.05  # seconds that a block may take to fill
@@ -22,24 +23,24 @@ class Outbox:
         self.channel, self.process = channel.connect(ticket, wants_rings=True), os.getpid()
         self.hung_up, self.lock = channel.watcher(self.channel), threading.RLock()
         self.changed = threading.Condition(self.lock)
-        self.block_bytes = ticket.rows.most * ticket.rows.dtype.itemsize
-        self.waiting: collections.deque[tuple[Kind, bytes]] = collections.deque()
-        self.bytes = 0  # about as many as wait; an interrupt may put it off by a row
+        self.rows, self.most = ticket.rows, ticket.rows.most
+        self.waiting: collections.deque[tuple[Kind, Piece]] = collections.deque()
+        self.count = 0  # about as many rows as wait; an interrupt may put it off by one
         self.taken = self.stored = 0  # how many pieces the thread has taken, and seen stored
         self.is_urgent = self.is_broken = False
         self.failure: str | None = None
         threading.Thread(target=self._run, name="jaxreplay writer", daemon=True).start()
 
-    def put(self, kind: Kind, pieces: list[bytes], timeout: float | None) -> None:
+    def put(self, kind: Kind, pieces: list[Piece], timeout: float | None) -> None:
         with self.lock:
             if self.failure or self.hung_up.poll(0):
                 self._fail()
-            if self.bytes >= self.block_bytes or timeout is not None:
-                self._wait(lambda: self.bytes < self.block_bytes, timeout)
+            if self.count >= self.most or timeout is not None:
+                self._wait(lambda: self.count < self.most, timeout)
             is_first = not self.waiting
             self.waiting += [(kind, piece) for piece in pieces]
-            self.bytes += sum(map(len, pieces))
-            if is_first or self.bytes >= self.block_bytes:
+            self.count += sum(rows for rows, _ in pieces)
+            if is_first or self.count >= self.most:
                 self.changed.notify_all()
 
     def flush(self, timeout: float | None) -> None:
@@ -55,7 +56,7 @@ class Outbox:
         with self.lock:
             try:
                 self._flush(timeout)
-                self.waiting.append((Kind.CLOSE, b""))
+                self.waiting.append((Kind.CLOSE, (1, [])))
                 with contextlib.suppress(RuntimeError):
                     self._flush(timeout)
             finally:
@@ -93,7 +94,7 @@ class Outbox:
         try:
             with contextlib.suppress(OSError):
                 while answer is None and (block := self._take()):
-                    self.channel.send_bytes(block)
+                    channel.send_block(self.channel, *block)
                     if (answer := self.channel.recv()) is None:
                         with self.lock:
                             self.stored = self.taken
@@ -107,26 +108,25 @@ class Outbox:
                 self.channel.close()
                 self.changed.notify_all()
 
-    def _take(self) -> bytes | None:
+    def _take(self) -> tuple[Kind, int, list[bytes]] | None:
         """The next block, or `None` once the connection has ended."""
         with self.lock:
             while not (self.waiting or self.is_broken):
                 self.changed.wait(1)
             self.changed.wait_for(
-                lambda: self.is_urgent or self.is_broken or self.bytes >= self.block_bytes, _GATHER
+                lambda: self.is_urgent or self.is_broken or self.count >= self.most, _GATHER
             )
             if self.is_broken:
                 return None
-            kind, size, pieces = self.waiting[0][0], 0, list[bytes]()
+            kind, rows, pieces = self.waiting[0][0], 0, list[Piece]()
             while self.waiting and self.waiting[0][0] == kind:
-                if pieces and size + len(self.waiting[0][1]) > self.block_bytes:
+                if rows + self.waiting[0][1][0] > self.most:
                     break
                 pieces.append(self.waiting.popleft()[1])
-                size += len(pieces[-1])
-            self.taken += len(pieces)
-            self.bytes, self.is_urgent = (
-                (self.bytes - size) * bool(self.waiting),
-                bool(self.waiting),
-            )
+                rows += pieces[-1][0]
+            self.taken, self.is_urgent = self.taken + len(pieces), bool(self.waiting)
+            self.count = self.count - rows if self.waiting else 0
             self.changed.notify_all()
-        return b"".join([bytes([kind]), *pieces])
+        if kind in (Kind.END_EPISODES, Kind.CLOSE):
+            return kind, rows, [b"".join(part for _, parts in pieces for part in parts)]
+        return kind, rows, self.rows.block(pieces)

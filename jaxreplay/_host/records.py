@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxreplay._ops.arrays import aligned_bytes
 from jaxreplay._ops.dtypes import from_bits
 from jaxreplay._ring.spec import narrow
 from jaxreplay._ring.types import Array, PyTree
@@ -139,13 +140,8 @@ def _picker(numbers: list[int]) -> Callable[[list[Any]], Any]:
 
 
 def _aligned(array: Any) -> Any:
-    """A copy `[1, ...]` whose address is a multiple of 64. JAX on CPU copies any other again."""
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    copy = (
-        memory[-memory.ctypes.data % 64 :][: array.nbytes]
-        .view(array.dtype)
-        .reshape(1, *array.shape)
-    )
+    """A copy `[1, ...]`."""
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(1, *array.shape)
     copy[0] = array
     return copy
 

@@ -23,7 +23,7 @@ class Lane:
     size: int  # of a frame, in bytes
     first: int  # the key of the oldest run that is kept
     key: int  # the key of the run that is still filling
-    filling: bytes  # its frames, which are not yet compressed
+    filling: list[bytes]  # its frames, which are not yet compressed
     stack: bytes  # the newest stack
     numbers: list[int]  # and its frames' numbers
 
@@ -45,7 +45,7 @@ class Shelf:
             zeros = bytes(frame.bytes * stack)
             for _ in range(envs):
                 key = (len(self.lanes) + 1) << LANE_BITS
-                self.lanes.append(Lane(frame, frame.bytes, key, key, b"", zeros, [0] * stack))
+                self.lanes.append(Lane(frame, frame.bytes, key, key, [], zeros, [0] * stack))
 
     def lane(self, leaf: int, env: int) -> Lane:
         return self.lanes[leaf * self.envs + env]
@@ -60,7 +60,7 @@ class Shelf:
         if first and first[0] != lane.stack:
             lane.stack, lane.numbers = first[0], self.append(lane, first[0])
         before = lane.numbers
-        if last[: -lane.size] == lane.stack[lane.size :]:
+        if lane.stack.endswith(memoryview(last)[: -lane.size]):
             lane.numbers = before[1:] + self.append(lane, last[-lane.size :])
         else:
             lane.numbers = self.append(lane, last)
@@ -69,13 +69,12 @@ class Shelf:
 
     def append(self, lane: Lane, frames: bytes) -> list[int]:
         with self.lock:
-            start, whole = lane.key + len(lane.filling) // lane.size, lane.frame.run * lane.size
-            data = lane.filling + frames
-            done = len(data) - len(data) % whole
-            for at in range(0, done, whole):
-                self.store.blobs[lane.key] = self._compressed(data[at : at + whole])
-                lane.key += lane.frame.run
-            lane.filling = data[done:]
+            start = lane.key + len(lane.filling)
+            for at in range(0, len(frames), lane.size):
+                lane.filling.append(frames[at : at + lane.size])
+                if len(lane.filling) == lane.frame.run:
+                    self.store.blobs[lane.key] = self._compressed(lane.filling)
+                    lane.key, lane.filling = lane.key + lane.frame.run, []
         return list(range(start, start + len(frames) // lane.size))
 
     def frames(self, frame: Frame, numbers: Any) -> Any:
@@ -132,10 +131,10 @@ class Shelf:
         lane = self.lanes[(key >> LANE_BITS) - 1]
         with self.lock:
             if key == lane.key:
-                return lane.filling
+                return b"".join(lane.filling)
             blob = self.store.get(key)
         return decompress(blob) if blob else b""
 
-    def _compressed(self, frames: bytes) -> bytes:
+    def _compressed(self, frames: list[bytes]) -> bytes:
         # The codec's result keeps all the memory that the worst case would need, so it is copied.
-        return bytes(memoryview(self.codec.compress(frames)))
+        return bytes(memoryview(self.codec.compress(b"".join(frames))))

@@ -109,7 +109,7 @@ class Writer:
         check_episodic(rows.spec.step, "end_episodes")
         ended: Any = rows.defaults[0] if where is None else np.asarray(where, bool)
         ended = checks.per_step("where", ended, rows.axes)
-        self._opened().put(Kind.END_EPISODES, [ended.tobytes()], None)
+        self._opened().put(Kind.END_EPISODES, [(1, [ended.tobytes()])], None)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns nothing, once all its steps are stored. After `timeout` s it raises instead.

@@ -184,3 +184,9 @@ def zero_unless(mask: Array, tree: Any) -> Any:
 def nonzero(value: Array) -> Array:
     """A safe divisor, for results that are masked anyway where `value` is 0."""
     return jnp.where(value > 0, value, 1)
+
+
+def aligned_bytes(size: int) -> Any:
+    """NumPy bytes whose address is a multiple of 64. JAX on CPU would copy any others."""
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]

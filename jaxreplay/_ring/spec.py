@@ -180,6 +180,7 @@ class Spec:
         )
 
 
+@functools.cache
 def can_cast(given: Any, stored: Any) -> bool:
     """Whether a cast keeps the kind of number, or widens it."""
     if is_key(given) or is_key(stored):
