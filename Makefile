@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-paths test-optimized lint docs bench accelerators
+.PHONY: demo test test-slow test-exhaustive test-paths test-optimized lint docs bench accelerators
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/dqn.py
@@ -12,7 +12,10 @@ test: $(VENV)/.has-dev
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.has-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/.has-dev
+	$(PYTEST) -m exhaustive
 
 test-paths: $(VENV)/.has-dev
 	for path in gpu tpu; do \

@@ -2,25 +2,31 @@ site_name: jaxreplay
 site_description: Experience replay for reinforcement learning in JAX
 theme: readthedocs
 nav:
-  - Getting started: index.md
-  - Choosing the parts: recipes.md
-  - Positions, starts, queues and mixtures: drawing.md
-  - Recent agents: agents.md
-  - Keeping and ranking: keeping.md
-  - Episode boundaries: episodes.md
-  - When the agent does not learn: debugging.md
-  - Gymnasium and Minari: host.md
-  - Actors and host memory: actors.md
-  - Seeds and sweeps: vmap.md
-  - Checkpoints: checkpoints.md
-  - Many devices: sharding.md
-  - Performance: performance.md
-  - GPUs and TPUs: accelerators.md
-  - Examples and results: examples.md
-  - Moving from other libraries: migrating.md
-  - Limits: limits.md
-  - API reference: api.md
-  - Contributing: contributing.md
+  - A first walk-through:
+      - Getting started: index.md
+      - Choosing the parts: recipes.md
+      - Episode boundaries: episodes.md
+      - A Python loop: host.md
+  - How to:
+      - Find why an agent does not learn: debugging.md
+      - Hold pixels: storage.md
+      - Run many actors: actors.md
+      - Save and resume: checkpoints.md
+      - Keep a compiled loop fast: vmap.md
+      - Use many devices: sharding.md
+      - Draw in other ways: drawing.md
+      - Rebuild a recent agent: agents.md
+      - Keep and rank steps: keeping.md
+      - Come from flashbax: flashbax.md
+      - Come from another library: migrating.md
+  - Reference:
+      - API: api.md
+      - Performance: performance.md
+      - GPUs and TPUs: accelerators.md
+      - Examples and results: examples.md
+      - Limits: limits.md
+      - The checkpoint format: format.md
+      - Contributing: contributing.md
 plugins:
   - search
   - mkdocstrings:

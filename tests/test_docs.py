@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:minari",  # it asks for an author, a link and more
     "ignore:JAXopt is no longer maintained",  # Brax imports it
     "ignore::ResourceWarning",
+    "ignore::DeprecationWarning:flashbax",
 )
 
 
@@ -32,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings(
     ],
 )
 def test_snippets(page, tmp_path, monkeypatch):
-    if page == "performance.md":  # it is about the compiler, so that must be set as for users
+    if page == "vmap.md":  # it is about the compiler, so that must be set as for users
         subprocess.run([sys.executable, "-c", "\n".join(SNIPPETS[page])], check=True)
         return
     monkeypatch.chdir(tmp_path)
@@ -59,6 +60,15 @@ def check_dreamer_on_a_sharded_buffer(fresh_first, rollout):
     state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0, 0], rollout)), rollout)
     batch, _ = fresh_first(buffer, state, jax.random.key(0), 140, 2)
     assert batch.data["obs"][:3, 0].tolist() == [2000, 3000, 65] and batch.mask.all()
+
+
+@pytest.mark.slow
+def test_the_snippet_that_starts_processes(tmp_path):
+    """It is no `python` block, since `spawn` needs its code in a file."""
+    snippet = re.search(r"(?ms)^```py\n(.*?)^```", PAGES["actors.md"])[1]
+    prelude = "import jaxreplay as jxr\nbuffer = jxr.Buffer(10_000, 2)\n"
+    (script := tmp_path / "actors.py").write_text(prelude + snippet)
+    assert subprocess.run([sys.executable, script], timeout=300).returncode == 0
 
 
 def test_the_reference_lists_every_public_name():

@@ -1,1 +1,1 @@
-"""Checkpoints. The format is described in docs/checkpoints.md."""
+"""Checkpoints. The format is described in docs/format.md."""
