@@ -22,7 +22,7 @@ from workload import ALPHA, BETA, EPISODE, GAMMA, Workload
 import jaxreplay as jxr
 
 
-def peer(module: str, function: str, **options: Any) -> Callable[[Workload], Run]:
+def peer(module: str, function: str, /, **options: Any) -> Callable[[Workload], Run]:
     """Imported on use, as a machine may lack the library."""
     return lambda work: getattr(importlib.import_module(module), function)(work, **options)
 

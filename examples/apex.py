@@ -5,6 +5,7 @@ NumPy, so they take no accelerator. With `--ray` the same actors run on Ray, on 
 """
 
 import argparse
+import functools
 import multiprocessing
 import os
 import time
@@ -25,9 +26,8 @@ import jaxreplay as jxr
 from jaxreplay.gymnasium import Collector, example_step
 
 GAMMA, N_STEP, WIDTH = 0.99, 3, 64
-BATCH_SIZE, STEPS_PER_UPDATE, WARM_UP = 128, 4, 1024
+BATCH_SIZE, STEPS_PER_UPDATE, WARM_UP = 128, 8, 1024
 BLOCK = 64  # steps that an actor takes with one copy of the network
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(10), optax.adam(5e-4))
 
 
 class Actor:
@@ -35,14 +35,16 @@ class Actor:
         self.env, self.rng = gym.make(name), np.random.default_rng(number)
         self.collector = Collector(self.env, seed=number)
         self.epsilon = 0.4 ** (1 + 7 * number / max(actors - 1, 1))  # the paper's rates
-        self.sizes = sizes_of(self.env)
+        self.sizes, self.blocks = sizes_of(self.env), 0
 
     def collect(self, weights: np.ndarray) -> tuple[jxr.Transition, np.ndarray]:
         """A block of steps, and their priorities."""
-        rows = []
+        # It starts at random, or the greediest actors would see only one kind of failure.
+        epsilon, rows = max(1 - self.blocks / 100, self.epsilon), []
+        self.blocks += 1
         for _ in range(BLOCK):
             action = self.values(weights, self.collector.obs).argmax()
-            if self.rng.random() < self.epsilon:
+            if self.rng.random() < epsilon:
                 action = self.rng.integers(self.sizes[-1])
             rows.append(self.collector.step(action)[0])
         steps = jax.tree.map(lambda *x: np.stack(x), *rows)
@@ -80,8 +82,10 @@ def sizes_of(env: Any) -> tuple[int, ...]:
     return env.observation_space.shape[0], WIDTH, WIDTH, int(env.action_space.n)
 
 
-@jax.jit
-def learn(network: Network, batch: jxr.Batch) -> tuple[Network, jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=0)
+def learn(
+    optimizer: Any, network: Network, batch: jxr.Batch
+) -> tuple[Network, jax.Array, jax.Array]:
     """Also returns the errors, and the new weights end to end."""
     step = batch.data
     next_action = common.mlp(network.params, step.next_obs).argmax(-1)
@@ -93,7 +97,7 @@ def learn(network: Network, batch: jxr.Batch) -> tuple[Network, jax.Array, jax.A
         return jnp.mean(batch.weight * td_error**2), td_error
 
     grads, td_error = jax.grad(loss, has_aux=True)(network.params)
-    network = network.step(grads, OPTIMIZER, target_rate=0.01)
+    network = network.step(grads, optimizer, target_rate=0.02)
     return network, td_error, ravel_pytree(network.params)[0]
 
 
@@ -156,12 +160,14 @@ def main() -> None:
     parser = common.parser(__doc__, "apex.png")
     parser.add_argument("--env", default="CartPole-v1", help="with vectors and discrete actions")
     parser.add_argument("--actors", type=common.positive, default=4, help="processes")
-    parser.add_argument("--steps", type=common.positive, default=120_000, help="of all actors")
+    parser.add_argument("--steps", type=common.positive, default=160_000, help="of all actors")
     parser.add_argument("--ray", action="store_true", help="needs the extra of that name")
     args = parser.parse_args()
 
     judge = Actor(args.env, args.actors, args.actors)
-    network = Network.create(common.init_mlp(jax.random.key(0), *judge.sizes), OPTIMIZER)
+    updates, curve = max(args.steps // STEPS_PER_UPDATE, 1), []
+    optimizer = optax.adam(optax.linear_schedule(3e-3, 0.0, updates))
+    network = Network.create(common.init_mlp(jax.random.key(0), *judge.sizes), optimizer)
     first = np.asarray(ravel_pytree(network.params)[0])
     # Actors read the weights without a lock. A copy that mixes two updates does no harm.
     weights = np.frombuffer(shared := multiprocessing.RawArray("f", len(first)), np.float32)
@@ -170,14 +176,13 @@ def main() -> None:
     buffer = jxr.Buffer(2e5, args.actors, sampler=jxr.Prioritized(), view=jxr.NStep(N_STEP, GAMMA))
     ratio = BATCH_SIZE / STEPS_PER_UPDATE
     limit = None if args.ray else jxr.RateLimit(ratio, WARM_UP, slack=ratio * BLOCK * args.actors)
-    updates, curve = max(args.steps // STEPS_PER_UPDATE, 1), []
     with jxr.Stateful(buffer, example_step(judge.env), limit=limit) as replay:
         turns = (on_ray if args.ray else on_processes)(replay, shared, args)
         for update, _ in zip(bar := tqdm(range(1, updates + 1), "updates"), turns, strict=False):
             batch = replay.sample(BATCH_SIZE, 0.4 + 0.6 * update / updates, timeout=120)
-            network, td_error, weights[:] = learn(network, batch)
+            network, td_error, weights[:] = learn(optimizer, network, batch)
             replay.update_priorities(batch.index, td_error)
-            if update % 1000 == 0 or update == updates:
+            if update % 500 == 0 or update == updates:
                 curve.append((update * STEPS_PER_UPDATE, judge.evaluate(weights)))
                 bar.set_postfix(greedy_return=curve[-1][1])
 

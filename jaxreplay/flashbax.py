@@ -322,7 +322,7 @@ class _Items:
             starts = jnp.maximum(held - self.span, 0) // self.period + 1
             item = jax.random.randint(rng_key, (self.rows,), 0, starts * self.envs, jnp.int32)
             index = buffer.locate(state, item // self.envs * self.period, item % self.envs)
-            return TrajectoryBufferSample(self._read(buffer, state, index))
+            return TrajectoryBufferSample(self._experience(buffer.read(state, index)))
 
         init, add, can_sample = self.writing(buffer, buffer.extend)
         return TrajectoryBuffer(init, add, sample, can_sample, buffer)
@@ -335,11 +335,10 @@ class _Items:
 
         @jax.jit
         def sample(state: jxr.State, rng_key: jax.Array) -> Any:
-            batch = buffer.sample(_own(state), rng_key, self.rows, view=None)
+            batch = buffer.sample(_own(state), rng_key, self.rows)
             # Agents divide by it, so a row that was drawn too early gets a harmless 1.
-            chance = jnp.where(batch.mask, batch.probability, 1)
-            steps = self._read(buffer, state, batch.index)
-            return PrioritisedTrajectoryBufferSample(steps, batch.index, chance)
+            chance = jnp.where(batch.probability > 0, batch.probability, 1)
+            return PrioritisedTrajectoryBufferSample(self._experience(batch), batch.index, chance)
 
         @jax.jit
         def set_priorities(state: jxr.State, indices: jxr.Index, priorities: Any) -> jxr.State:
@@ -375,6 +374,14 @@ class _Items:
         capacity = self.envs * self.length
         return jxr.Buffer(capacity, self.envs, sampler=sampler, view=view, delay=self.span - 1)
 
+    def _experience(self, batch: jxr.Batch) -> Any:
+        """Steps that are not there yet are zeros."""
+        steps, mask = batch.data, batch.mask
+        if self.span == 1:
+            steps, mask = jax.tree.map(lambda x: x[:, None], (steps, mask))
+        choose = jax.vmap(jax.vmap(jnp.where))
+        return self.shaped(jax.tree.map(lambda x: choose(mask, x, jnp.zeros_like(x)), steps))
+
     def _by_time(self, batch: Any) -> Any:
         """`[time, envs, ...]`, from what an add was given."""
         batched, timed = self.axes
@@ -404,11 +411,6 @@ class _Items:
         env = jnp.where(earlier < time, jnp.arange(self.envs, dtype=jnp.int32)[None], -1)
         index = buffer.locate(state, -self.span - earlier, env)
         return buffer.update_priorities(state, index, jnp.full(index.shape, largest))
-
-    def _read(self, buffer: jxr.Buffer, state: jxr.State, index: jxr.Index) -> Any:
-        """Steps that are not there yet are zeros."""
-        window = index[:, None].shift(jnp.arange(self.span, dtype=jnp.int32)[None])
-        return self.shaped(buffer.read(state, window, view=None).data)
 
 
 def _trajectories(
