@@ -21,7 +21,13 @@ def pairwise(*choices, allowed=lambda *_: True):
 
 
 def slow(cases):
-    return [pytest.param(*(x if type(x) is tuple else [x]), marks=pytest.mark.slow) for x in cases]
+    """Of a long list CI runs at most 8, evenly spread, and `make test-exhaustive` the others."""
+    cases, marks = list(cases), [pytest.mark.slow, pytest.mark.exhaustive]
+    stride = -(-len(cases) // 8) | 1  # odd, since cases often alternate in one setting
+    return [
+        pytest.param(*(x if type(x) is tuple else [x]), marks=marks[: 1 + bool(number % stride)])
+        for number, x in enumerate(cases)
+    ]
 
 
 def first_quick(cases, count=1):

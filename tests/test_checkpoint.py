@@ -194,6 +194,7 @@ def test_every_format_still_opens(version, name):
     assert observe(buffer, state) == expected
 
 
+@pytest.mark.slow
 def test_offloaded_frames_in_format_3():
     buffer, expected = BUFFERS["prioritized"], FIXTURES / "v3" / "offloaded.json"
     replay = jxr.Stateful(buffer, EXAMPLE, offload=jxr.Offload(fields=["frames"]))

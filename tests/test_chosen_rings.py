@@ -48,6 +48,7 @@ def follow(buffer, settings):
 
 
 @pytest.mark.parametrize("name", first_quick(NAMES))
+@pytest.mark.slow
 def test_against_the_model(name):
     check_batch(SETTINGS[name], *follow(SETTINGS[name], SETTINGS[name]))
 

@@ -121,7 +121,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", first_quick(SETTINGS, 4))
+@pytest.mark.parametrize("name", first_quick(SETTINGS, 2))
 def test_settings_with_pops_and_rewrites(name):
     buffer, drawn = SETTINGS[name], 0
     for state, model in play(buffer, seed=1, rounds=12 if "many" in name else 40, edits=True):
@@ -147,6 +147,7 @@ def test_steps_by_position_and_views_per_call(view):
 
 @pytest.mark.recent
 @pytest.mark.devices
+@pytest.mark.slow
 def test_parts_written_as_the_manual_says(tmp_path):
     manual, parts = (Path(__file__).parent.parent / "docs/contributing.md").read_text(), {}
     for snippet in re.findall(r"(?ms)^```python\n(.*?)^(?:buffer =|```)", manual):

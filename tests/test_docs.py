@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(name, marks=() if name in ("README.md", "index.md") else pytest.mark.slow)
+        pytest.param(name, marks=() if name == "README.md" else pytest.mark.slow)
         for name, snippets in SNIPPETS.items()
         if snippets
     ],

@@ -76,7 +76,7 @@ CASES = [(k, p, seed) for seed in range(5) for k in ("trajectory", "flat", "item
 CASES += [("trajectory", p, seed) for seed in range(5, 10) for p in (1, 0)]
 
 
-@pytest.mark.parametrize(("kind", "prioritised", "seed"), first_quick(CASES, 2))
+@pytest.mark.parametrize(("kind", "prioritised", "seed"), first_quick(CASES))
 def test_the_same_items_with_the_same_chances(theirs, kind, prioritised, seed):
     rng = random.Random(f"{kind}{seed}")
     settings, lead = random_settings(kind, rng)
@@ -163,6 +163,7 @@ def train(buffer, state, first, turns=9):
 
 
 @pytest.mark.parametrize("outer", ["vmap", *slow(["pmap"])])
+@pytest.mark.slow
 def test_under_transformations(outer):
     buffer, count = sequences(max_length_time_axis=6), 2 if outer == "vmap" else jax.device_count()
     states = jax.tree.map(lambda x: jnp.stack([x] * count), empty := buffer.init(EXAMPLE))
@@ -211,6 +212,7 @@ def test_steps_that_are_not_there_yet_are_zeros():
     assert not early.experience.any() and (early.probabilities == 1).all()
 
 
+@pytest.mark.slow
 def test_checkpoints_and_pickles(tmp_path):
     buffer = sequences(max_length_time_axis=6)
     state = buffer.add(buffer.init(EXAMPLE), steps(1, 2, 9))

@@ -91,7 +91,7 @@ LIMITED = {"prefetch": 1, "limit": jxr.RateLimit(1, slack=1e9)}
 
 @pytest.mark.parametrize(
     ("action", "calls", "every_opcode", "options"),
-    [(action, "usual", False, {}) for action in ACTIONS]
+    first_quick((action, "usual", False, {}) for action in reversed(ACTIONS))
     + slow((action, "usual", True, {}) for action in ACTIONS)
     + slow((action, "usual", False, LIMITED) for action in (*ACTIONS, "replace"))
     + slow((action, "rare", False, {}) for action in ACTIONS),
@@ -172,6 +172,7 @@ def child(code):
     return subprocess.run([sys.executable, "-c", prelude + code], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_handlers_in_c_and_their_flags_stay():
     result = child("""
 import ctypes, faulthandler, os, signal, threading, time
@@ -197,6 +198,7 @@ print("read gave", ctypes.CDLL(None).read(source, ctypes.create_string_buffer(1)
     assert "most recent call first" in result.stderr
 
 
+@pytest.mark.slow
 def test_prefetching_goes_on_after_the_main_thread_has_ended():
     result = child("""
 import threading

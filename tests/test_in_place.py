@@ -170,6 +170,7 @@ def test_one_environment(sampler, rows):
 @pytest.mark.recent
 @pytest.mark.devices
 @pytest.mark.parametrize("learn_first", first_quick([False, True]))
+@pytest.mark.slow
 def test_vmap_over_a_sharded_buffer(learn_first):
     mesh = jax.sharding.Mesh(jax.devices()[:4], "data")
     assert_in_place(SAMPLERS["prioritized"], learn_first, 2, wrap=lambda x: jxr.Sharded(x, mesh))
@@ -195,6 +196,7 @@ def test_single_calls(sampler):
 @pytest.mark.parametrize(
     ("storage", "seeds"), first_quick([("dense", None), ("compact", None), ("dense", 2)])
 )
+@pytest.mark.slow
 def test_a_loop_that_reads_rewrites_and_pops(storage, seeds):
     buffer = jxr.Buffer(CAPACITY, 2, **SAMPLERS["starts"], storage=STORAGES[storage])
     step = jax.tree.map(lambda x: np.stack([x, x]), EXAMPLE)
@@ -237,6 +239,7 @@ def two_draws(state, key, ordered):
     return SIMPLE.update_priorities(state, second.index, errors[1]), None
 
 
+@pytest.mark.slow
 def test_two_draws_before_their_updates():
     program, state = in_a_loop(lambda *x: two_draws(*x, ordered=False))
     is_copied = program.memory_analysis().temp_size_in_bytes >= CAPACITY / 4
@@ -272,6 +275,7 @@ def test_other_causes_of_copies_are_named():
 
 
 @pytest.mark.recent
+@pytest.mark.slow
 def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
     def iterate(state, key):
         batch = SIMPLE.sample(state, key, 16)

@@ -48,6 +48,7 @@ def in_a_fresh_process(*arguments):
     return map(int, subprocess.check_output(command, env=settings).split())
 
 
+@pytest.mark.slow
 def test_a_small_cycle_runs_on_the_callers_thread(tmp_path):
     own, others = in_a_fresh_process(tmp_path)
     assert own and not others

@@ -89,6 +89,7 @@ def live_together(buffer, path, offload, moves=MOVES, seed=0, **options):
     return pair
 
 
+@pytest.mark.slow
 def test_the_same_batches_through_wraps_evictions_and_pops(tmp_path):
     buffer = jxr.Buffer(20, 3, view=VIEWS["n_step"], storage=COMPACT)
     live_together(buffer, tmp_path, jxr.Offload(tmp_path, ["frames"]), ["pop", "extend"] * 6)
@@ -180,6 +181,7 @@ def test_other_dtypes_in_steps_without_episodes(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("mistake", first_quick(["reset", "none"]))
+@pytest.mark.slow
 def test_diagnose_judges_the_frames_and_not_their_numbers(mistake):
     steps = film(60, episode=10)
     if mistake == "reset":  # each episode's last next_obs is the next episode's first obs
@@ -232,6 +234,7 @@ def packs_in(path):
     return {file: file.stat().st_size for file in path.glob("*/frames-[0-9]*")}
 
 
+@pytest.mark.slow
 def test_a_later_save_writes_only_what_is_new(tmp_path):
     steps = film(1100, (4, 16, 16), episode=10**6)
     replay, other = (stateful(steps, 1000) for _ in range(2))

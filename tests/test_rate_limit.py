@@ -35,7 +35,7 @@ def went(call, *arguments):
     return False
 
 
-@pytest.mark.parametrize("parts", first_quick(WITHHOLDING, 2))
+@pytest.mark.parametrize("parts", first_quick(WITHHOLDING))
 def test_one_side_can_always_go_on(parts):
     """Rings are shorter than some episodes, so a buffer also runs dry after it was ready."""
     buffer = jxr.Buffer(12, 1, **WITHHOLDING[parts])

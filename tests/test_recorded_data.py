@@ -50,6 +50,7 @@ EVERYTHING = {"sampler": jxr.GoalRanking(4), "hindsight": hindsight(), "storage"
 
 
 @pytest.mark.parametrize("parts", first_quick([{}, EVERYTHING]))
+@pytest.mark.slow
 def test_rewards_and_flags_as_columns(parts, tmp_path):
     buffer, (steps, where) = jxr.Buffer(20, 2, view=N_STEP, **parts), Source(2).block(15)
 

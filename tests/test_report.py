@@ -72,12 +72,14 @@ def test_a_failed_check_is_shown_with_its_error(report, monkeypatch):
     assert "| Updates | **FAILED** |" in text and "3 priorities differ" in text
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_cost_only_their_rows(report):
     status, statuses, text = report("crashes", "hangs", "last", SHARE=0, PATIENCE=3)
     assert (status, statuses) == (1, ["crashed", "stopped", "done"])
     assert "Out of memory" in text and "| last | jaxreplay | 10 " in text
 
 
+@pytest.mark.slow
 def test_rows_beyond_the_budget_are_named(report):
     status, statuses, text = report("first", "hangs", "last", minutes=0.06)
     assert (status, statuses) == (0, ["done", "did not fit", "did not fit"])
@@ -104,6 +106,7 @@ def test_a_budget_must_be_positive(report, minutes, capsys):
     assert "--minutes must be a number above 0" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_its_rows_are_those_of_compare(report):
     missing = f"print(set({report.module.ROWS!r}) - set(compare.ROWS))"
     command = [sys.executable, "-c", f"import report_jobs, compare; {missing}"]

@@ -60,6 +60,7 @@ def test_the_key_is_that_of_the_next_batch_also_with_prefetch():
     assert_equal(*([replay.sample(4) for _ in range(3)] for replay in (first, second)))
 
 
+@pytest.mark.slow
 def test_a_load_that_fails_changes_nothing(tmp_path):
     first, second = started(), started()
     started(seed=1).save(tmp_path)

@@ -49,6 +49,7 @@ def numbers(sampler, count, priority=None):
     ),
     ids=repr,
 )
+@pytest.mark.slow
 def test_frequencies_after_random_use(sampler, starts):
     buffer = jxr.Buffer(36, 3, sampler=sampler, hindsight=hindsight(), starts=starts)
     for state, model in itertools.islice(play(buffer, seed=2), 2, None, 9):

@@ -48,6 +48,7 @@ def test_a_stack_from_pmap_returns_to_pmap(tmp_path):
 
 
 @pytest.mark.recent  # JAX does not promise that an older release reads its pickles
+@pytest.mark.slow
 def test_what_the_second_release_pickled():
     """Each entry was made with three steps, numbered 1 to 3, and the `Stateful` drew ahead."""
     path = Path(__file__).parent / "checkpoints" / "v2" / "everything.pickle"

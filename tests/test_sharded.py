@@ -101,6 +101,7 @@ def cycle(sharded, state, step, where, key):
 
 
 @each_buffer
+@pytest.mark.slow
 def test_only_scalars_cross_devices_and_nothing_is_copied(buffer):
     sharded = jxr.Sharded(dataclasses.replace(buffer, capacity=2**22), MESH)
     init = jax.jit(sharded.init).lower(EXAMPLE).compile()

@@ -39,6 +39,7 @@ def alarms(handler):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in a finalizer
+@pytest.mark.slow
 def test_interrupts_at_any_moment():
     replay, rng, returned, tried = counting(jxr.Prioritized()), random.Random(0), [0], 0
     replay.add(0)

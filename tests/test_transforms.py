@@ -203,6 +203,7 @@ def test_gradients_pass_through_what_is_stored(dtype):
     assert jax.grad(total)(jnp.ones((4, 2), dtype)).tolist() == [[0, 0], [8, 6], [0, 0], [4, 3]]
 
 
+@pytest.mark.slow
 def test_buffers_built_alike_are_equal_and_take_a_traced_threshold():
     def build(threshold):
         return jxr.Buffer(4, hindsight=jxr.Hindsight(jxr.sparse_reward(threshold), probability=1.0))

@@ -11,11 +11,16 @@ from jaxreplay._checkpoint import files
 from jaxreplay._ring.saved import Columns
 
 
-def write(generation: Path, stem: str, block: Columns, axis: int) -> list[files.Entry]:
+def write(
+    generation: Path, stem: str, block: Columns, axis: int, sharding: Any
+) -> list[files.Entry]:
     """Write the shards that this process holds. `axis` is that of the environments."""
     shards: dict[tuple[int, int], list[Any]] = {}
     for _, column in sorted(block.items()):
-        for shard in column.addressable_shards:
+        if sharding is None:  # a stack from `pmap` lies on several devices, but is one shard
+            shards.setdefault((0, column.shape[axis]), []).append(jax.device_get(column))
+            continue
+        for shard in jax.device_put(column, sharding).addressable_shards:
             if shard.replica_id == 0:
                 envs = shard.index[axis].indices(column.shape[axis])[:2]
                 shards.setdefault(envs, []).append(jax.device_get(shard.data))

@@ -165,6 +165,8 @@ def _write_table(
     for i in range(count):
         # The device gathers the next block while this one is written.
         block, coming = coming, i + 1 < count and read_block(tables.ages(rows, i + 1))
-        write = functools.partial(blocks.write, generation, f"{number}-{i}", block, len(run.stack))
+        write = functools.partial(
+            blocks.write, generation, f"{number}-{i}", block, len(run.stack), run.sharding
+        )
         entries.append(sorted(gathered(together(write)), key=lambda entry: entry["envs"]))
     return {"name": name, "rows": rows, "columns": sorted(block), "blocks": entries}
