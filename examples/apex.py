@@ -37,8 +37,8 @@ class Actor:
         self.epsilon = 0.4 ** (1 + 7 * number / max(actors - 1, 1))  # the paper's rates
         self.sizes, self.blocks = sizes_of(self.env), 0
 
-    def collect(self, weights: np.ndarray) -> tuple[jxr.Transition, np.ndarray]:
-        """A block of steps, and their priorities."""
+    def collect(self, weights: np.ndarray) -> tuple[jxr.Transition, np.ndarray, bool]:
+        """A block of steps, their priorities, and whether it is this actor's first."""
         # It starts at random, or the greediest actors would see only one kind of failure.
         epsilon, rows = max(1 - self.blocks / 100, self.epsilon), []
         self.blocks += 1
@@ -55,7 +55,8 @@ class Actor:
         target = steps.reward + GAMMA * bootstrap
         for _ in range(N_STEP - 1):
             target = steps.reward + GAMMA * np.where(stops, bootstrap, np.roll(target, -1))
-        return steps, np.abs(target - self.values(weights, steps.obs)[range(BLOCK), steps.action])
+        errors = target - self.values(weights, steps.obs)[range(BLOCK), steps.action]
+        return steps, np.abs(errors), self.blocks == 1
 
     def evaluate(self, weights: np.ndarray, episodes: int = 3) -> float:
         total = 0.0
@@ -107,7 +108,7 @@ def act(writer: jxr.Writer, shared: Any, *settings: Any) -> None:
     try:
         with writer:
             while True:
-                steps, priority = actor.collect(weights.copy())
+                steps, priority, _ = actor.collect(weights.copy())
                 writer.extend(steps, priority=priority)
                 writer.flush()  # so that it never runs far ahead with old weights
     except (RuntimeError, KeyboardInterrupt):
@@ -147,10 +148,12 @@ def on_ray(replay: jxr.Stateful, shared: Any, args: argparse.Namespace) -> Itera
         number = coming.pop(block)
         coming[actors[number].collect.remote(weights)] = number
         try:
-            steps, priority = ray.get(block)
+            steps, priority, is_first = ray.get(block)
         except ray.exceptions.RayActorError:  # Ray restarts it, in a new episode
             replay.end_episodes(env=number)
             continue
+        if is_first:  # a restart between two calls raises no error
+            replay.end_episodes(env=number)
         replay.extend(steps, priority=priority, env=number)
         if replay.can_sample(WARM_UP):
             yield from (None for _ in range(BLOCK // STEPS_PER_UPDATE))

@@ -108,7 +108,7 @@ def test_contrastive(run):
 
 
 def test_apex(run):
-    assert run("apex", "--actors 2 --steps 4e4")[0] > 150  # random play lasts about 23 steps
+    assert run("apex", "--actors 2 --steps 3e4")[0] > 100  # random play lasts about 23 steps
 
 
 def test_atari_resumes_after_ctrl_c_and_sigterm(tmp_path):

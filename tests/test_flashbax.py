@@ -190,7 +190,8 @@ def test_a_training_loop_copies_nothing(flat):
         return jax.lax.scan(turn, (total, state), jnp.arange(9))[0]
 
     loop = uniform if flat else lambda first, state: (first, train(buffer, state, first))
-    assert not jxr.find_copies(jax.jit(loop, donate_argnums=1), 0, buffer.init(EXAMPLE))
+    state = buffer.init(EXAMPLE)
+    assert jxr.find_copies(jax.jit(loop, donate_argnums=1).lower(0, state).compile(), state) == []
 
 
 def test_where_flashbax_is_wrong():

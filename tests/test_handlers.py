@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from pairs import slow
+from pairs import first_quick, slow
 from test_threads import alarms, held
 
 import jaxreplay as jxr

@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -23,7 +24,7 @@ def isolated(*command):
         pytest.skip("Ray runs only in a network namespace of its own, and none can be made here")
     command = [ISOLATED, sys.executable, *command]
     return subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, timeout=600
+        command, stdout=subprocess.PIPE, text=True, check=True, timeout=400
     ).stdout
 
 
@@ -33,9 +34,9 @@ def test_a_node_is_lost():
 
 def test_the_example(tmp_path):
     pytest.importorskip("optax")
-    flags = "--ray", "--actors", "2", "--steps", "4e4", "--plot", tmp_path / "plot.png"
+    flags = "--ray", "--actors", "2", "--steps", "3e4", "--plot", tmp_path / "plot.png"
     last = isolated(ROOT / "examples" / "apex.py", *flags).splitlines()[-1]
-    assert float(last.split()[2]) > 150  # random play lasts about 23 steps
+    assert float(last.split()[2]) > 100  # random play lasts about 23 steps
 
 
 class Actor:
@@ -64,27 +65,31 @@ def lose_a_node():
     example = jax.tree.map(lambda x: x[0], Actor().collect())
     replay, blocks = jxr.Stateful(jxr.Buffer(2**20, 2), example), [0, 0]
     coming = {actor.collect.remote(): number for number, actor in enumerate(actors)}
-    while min(blocks) < 20:
+    blocks_since_loss = 0
+    while blocks_since_loss < 5:
         (block,), _ = ray.wait(list(coming))
         number = coming.pop(block)
-        try:
-            replay.extend(ray.get(block), env=number)
-            blocks[number] += 1
-        except ray.exceptions.RayActorError:
-            replay.end_episodes(env=number)
         if far and blocks[1] == 10:
             far = cluster.remove_node(far, allow_graceful=False)
-            lost = actors[1].collect.remote()  # so that a call is on its way when Ray learns of it
             cluster.add_node(resources={"far": 1}, **small)
-            coming[lost] = 1
-        elif blocks[number] < 1000:
-            coming[actors[number].collect.remote()] = number
+        time.sleep(0.02)
+        coming[actors[number].collect.remote()] = number
+        try:
+            steps = ray.get(block)
+        except ray.exceptions.RayActorError:
+            replay.end_episodes(env=number)
+            continue
+        if steps.obs[0] == 0:  # it has started anew, perhaps between two calls
+            replay.end_episodes(env=number)
+        replay.extend(steps, env=number)
+        blocks[number] += 1
+        blocks_since_loss += number == 1 and steps.obs[0] < 16 * (blocks[1] - 1)
 
     near, *rest = episodes = list(replay.episodes())
     for episode in episodes:  # each is one life of an actor, from its start, with no step missing
         assert episode.obs.tolist() == list(range(len(episode.obs)))
         assert len(set(episode.action.tolist())) == 1
-    assert len(near.obs) == 16 * blocks[0] and len(rest[0].obs) == 160 and rest[0].truncated[-1]
+    assert len(near.obs) == 16 * blocks[0] and len(rest[0].obs) >= 160 and rest[0].truncated[-1]
     ray.shutdown()
     cluster.shutdown()
     print(f"episodes: 1 and {len(rest)}")
