@@ -156,7 +156,7 @@ def _episodes(
             raise ValueError(
                 f"Episode {index} was recorded with {time:,} steps, but Minari read "
                 f"{len(episode):,}. Its arrow and parquet formats split an episode of 32,768 rows "
-                'or more when reading; store the dataset with data_format="hdf5".'
+                'or more when reading; upgrade Minari, or store it with data_format="hdf5".'
             )
         try:
             steps = spec.from_host(checks.numeric(convert(episode)))

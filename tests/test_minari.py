@@ -139,11 +139,17 @@ def test_a_function_leaves_out_text_and_keeps_infos(tmp_path):
 
 
 def test_an_episode_that_arrow_splits(tmp_path):
+    """Minari 0.5 reads only a piece of it, which must be refused. Later releases read it whole."""
     pytest.importorskip("pyarrow")
     long = np.ones((40_001, 3), np.uint8), 40_000
     dataset = made(tmp_path, long, GOOD, GOOD, data_format="arrow")
+    buffer = jxr.Buffer(50_000)
+    if len(dataset[0]) == 40_000:
+        state = adapter.from_dataset(buffer, dataset, progress=False)
+        assert buffer.size(state) == dataset.total_steps
+        return
     with pytest.raises(ValueError, match=r"Episode 0 was recorded with 40,000 steps.*32,768"):
-        adapter.from_dataset(jxr.Buffer(50_000), dataset, progress=False)
+        adapter.from_dataset(buffer, dataset, progress=False)
 
 
 def test_compact_storage_that_runs_out_of_room(tmp_path):
