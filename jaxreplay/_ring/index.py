@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,12 @@ from jax.typing import ArrayLike
 from jaxreplay._ops.arrays import NOWHERE
 from jaxreplay._ops.dtypes import saturated
 
+_LEAVES = "env", "serial", "goal", "source"
 
+
+# It is registered before it is a dataclass, because JAX 0.5.3 cannot leave out a dataclass's field.
 @dataclasses.dataclass(frozen=True, eq=False)
+@functools.partial(jax.tree_util.register_dataclass, data_fields=_LEAVES, meta_fields=())
 class Index:
     """A handle on stored steps, from `sample` or `locate`. Its fields are private.
 
@@ -85,6 +90,3 @@ class Index:
 
     def __iter__(self) -> Iterator["Index"]:
         return (self[row] for row in range(len(self)))
-
-
-jax.tree_util.register_dataclass(Index, ["env", "serial", "goal", "source"], [], ["drawn"])
