@@ -87,7 +87,7 @@ class Rows:
             (shape, dtype), size = self.columns[number], count * self.sizes[number]
             arrays[number], data = data[:size].view(dtype).reshape(count, *shape), data[size:]
         *plain, where, priority = (arrays[number] for number in range(len(arrays)))
-        leaves = map(from_plain, plain, (leaf.dtype for leaf in self.spec.leaves))
+        leaves = map(_typed, plain, (leaf.dtype for leaf in self.spec.leaves))
         steps = self.spec.structure.unflatten(leaves)
         return Steps(steps, where, priority if has_priority else None, self.env)
 
@@ -104,6 +104,10 @@ class Rows:
 
 def _plain(leaf: Any) -> Any:
     return jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+
+
+def _typed(array: Any, dtype: Any) -> Any:
+    return from_plain(jax.device_put(array), dtype) if is_key(dtype) else array
 
 
 def _as(value: Any, dtype: Any) -> Any:
