@@ -94,7 +94,7 @@ def test_sampling_when_nothing_can_be_drawn():
     replay.end_episodes()
     assert replay.sample(1).mask.all()
     replay.extend(*source.block(3))
-    with pytest.raises(ValueError, match="none of the 3 steps.*finished episodes"):
+    with pytest.raises(ValueError, match=r"none of the 3 steps.*finished episodes"):
         replay.sample(1)
 
 
