@@ -26,7 +26,7 @@ def test_a_state_moves_between_platforms(source, target):
 @pytest.mark.parametrize("prefetch", [0, 2])
 def test_host_memory_serves_the_batches_that_the_device_would(prefetch):
     roomy = dataclasses.replace(COMPACT, episode_length=1)
-    buffer, source = jxr.Buffer(40, 2, storage=roomy, view=jxr.Sequence(3)), Source(2)
+    buffer, source = jxr.Buffer(40, 2, storage=roomy, view=jxr.Sequence(3)), Source(2, jump=0)
     near = jxr.Stateful(buffer, EXAMPLE, prefetch=prefetch)
     with jxr.Stateful(buffer, EXAMPLE, device=HOST, output=FIRST, prefetch=prefetch) as far:
         for turn in range(30):
