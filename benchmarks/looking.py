@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from games import resident
 
 import jaxreplay as jxr
 from jaxreplay.gymnasium import Collector, example_step
@@ -60,17 +61,12 @@ def measure_diagnose(capacity: int) -> None:
         state = jax.block_until_ready(extend(state, block))
 
     Path("/proc/self/clear_refs").write_text("5")  # Linux then forgets the peak so far
-    before, start = _status("VmRSS"), time.perf_counter()
+    before, start = resident(), time.perf_counter()
     sentences = jxr.diagnose(buffer, state)
     print(
         f"diagnose of {buffer.size(state):,} Atari steps: {time.perf_counter() - start:.0f} s, "
-        f"{(_status('VmHWM') - before) / 1e3:.0f} MB beyond the buffer, {len(sentences)} sentences"
+        f"{(resident('VmHWM') - before) / 1e6:.0f} MB beyond the buffer, {len(sentences)} sentences"
     )
-
-
-def _status(name: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(name))
 
 
 def draw(path: str) -> None:

@@ -66,9 +66,8 @@ def from_dataset(
         example = jax.tree.map(lambda x: np.atleast_1d(x)[0], first)
     state, rings = buffer.init(example), _assign(buffer, dataset)
     spec = state.layout.value.spec
-    step_bytes = sum(x.size * x.dtype.itemsize for x in spec.leaves)
     # Chunks have one shape, so this compiles once however the episodes' lengths vary.
-    length = min(math.ceil(_CHUNK_BYTES / step_bytes / len(rings)), state.ring.length)
+    length = min(math.ceil(_CHUNK_BYTES / spec.step_bytes / len(rings)), state.ring.length)
     extend = jax.jit(buffer.extend, donate_argnums=0)
 
     streams = [_chunks(_episodes(dataset, ring, steps, spec), spec, length) for ring in rings]
@@ -149,7 +148,7 @@ def _episodes(
     dataset: Any, lengths: dict[int, int], convert: Callable[[Any], PyTree], spec: Spec
 ) -> Iterator[list[Any]]:
     """The leaves of one ring's episodes, checked, and in their stored dtypes."""
-    indices, checked = list(lengths)[::-1], set()
+    indices = list(lengths)[::-1]
     episodes = dataset.iterate_episodes(indices) if indices else ()
     for index, episode in zip(indices, episodes, strict=True):
         if len(episode) != (time := lengths[index]):
@@ -166,14 +165,11 @@ def _episodes(
                         f"{name} has shape {leaf.shape}, but there are {time} steps. An episode "
                         "needs one more observation than it has actions and rewards."
                     )
-            leaves, structure = jax.tree.flatten(steps)
-            if (kind := (structure, *((x.shape[1:], x.dtype) for x in leaves))) not in checked:
-                spec.check(steps, {"time": time})
-                checked.add(kind)
+            spec.check(steps, {"time": time})
         except (TypeError, ValueError) as error:
             kind_of_error = TypeError if isinstance(error, TypeError) else ValueError
             raise kind_of_error(f"Episode {index}: {error}") from error
-        yield leaves
+        yield jax.tree.leaves(steps)
 
 
 def _chunks(episodes: Iterator[list[Any]], spec: Spec, length: int) -> Iterator[tuple[PyTree, Any]]:

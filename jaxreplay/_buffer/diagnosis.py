@@ -65,7 +65,7 @@ class Examiner:
 
     def __init__(self, parts: Parts, spec: Spec, run: Callable[..., Any]) -> None:
         self.parts, self.example, self.run = parts, spec.step, run
-        self.step_bytes = sum(x.size * x.dtype.itemsize for x in spec.leaves)
+        self.step_bytes = spec.step_bytes
         self.reads_steps = bool(float_leaves(self.example)) or has_seams(self.example)
         looks_around = parts.view is not None and parts.view.reach(parts.length) != (0, 0)
         self.reads_across = looks_around or parts.hindsight is not None or parts.track_episodes

@@ -111,7 +111,7 @@ class Mixture:
                     f"{name!r} gets no row of a batch of {shape[-1]}, so it is never drawn. Pass "
                     "the shares to sample(..., shares=), which draws each row's member at random."
                 )
-        return _sample(self, states, key, detached(beta), shape)
+        return _sample(self, states, key, detached(beta), shape, tuple(counts))
 
     def update_priorities(
         self, states: Mapping[Any, State], index: Index, priority: Numbers
@@ -189,9 +189,8 @@ def _checked(shares: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _row_counts(shares: list[float], rows: int) -> list[int]:
-    exact = [
-        round(rows * share / sum(shares), 9) for share in shares
-    ]  # or rounding errors break ties
+    # Rounded, so that float errors do not decide a tie.
+    exact = [round(rows * share / sum(shares), 9) for share in shares]
     counts = [math.floor(x) for x in exact]
     by_remainder = sorted(range(len(shares)), key=lambda i: round(counts[i] - exact[i], 9))
     for member in by_remainder[: rows - sum(counts)]:
@@ -199,9 +198,16 @@ def _row_counts(shares: list[float], rows: int) -> list[int]:
     return counts
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _sample(mixture: Mixture, states: Any, key: Array, beta: Any, shape: tuple[int, ...]) -> Batch:
-    counts, batches = _row_counts(list(mixture.shares.values()), shape[-1]), {}
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _sample(
+    mixture: Mixture,
+    states: Any,
+    key: Array,
+    beta: Any,
+    shape: tuple[int, ...],
+    counts: tuple[int, ...],
+) -> Batch:
+    batches = {}
     for number, ((name, buffer), rows) in enumerate(
         zip(mixture.buffers.items(), counts, strict=True)
     ):
@@ -263,7 +269,7 @@ def _labelled(batches: list[Batch]) -> list[Batch]:
     return [uniform(*pair) for pair in enumerate(batches)]
 
 
-def _mixed(counts: list[int], batches: list[Batch]) -> Batch:
+def _mixed(counts: tuple[int, ...], batches: list[Batch]) -> Batch:
     before = (slice(None),) * (axis := batches[0].weight.ndim - 1)
     # Each member's rows lie evenly along the batch.
     order = np.argsort(

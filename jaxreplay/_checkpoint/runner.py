@@ -43,13 +43,9 @@ class Runner:
             init = jax.vmap(init, in_axes=None, axis_size=size)
         return jax.jit(init, out_shardings=self.sharding)(example)
 
-    def block(self, state: State, table: str, rows: int) -> dict[str, jax.ShapeDtypeStruct]:
-        ages = np.arange(rows, dtype=np.int32)
-        block = jax.eval_shape(self(logical.read, table=table), state, None, ages)
-        return {
-            n: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharding)
-            for n, x in block.items()
-        }
+    def columns(self, state: State, table: str) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes and dtypes of one row of a table, by the names of its columns."""
+        return jax.eval_shape(self(logical.read, table=table), state, None, np.zeros(1, np.int32))
 
 
 def _run(

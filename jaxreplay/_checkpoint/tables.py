@@ -48,7 +48,7 @@ class Source(NamedTuple):
         def fill(state: State, settled: bool) -> State:
             for table in (name for name in self.tables if kinds[name][1].value[0] == settled):
                 write = run(logical.write, donate=True, table=table)
-                for mine, block in self.tables[table]([*run.block(state, table, 1)], run.sharding):
+                for mine, block in self.tables[table]([*run.columns(state, table)], run.sharding):
                     # The next block is read while this one is written, but no further one.
                     state = write(jax.block_until_ready(state), block, mine)
             return state
@@ -73,7 +73,7 @@ def cuts(run: Runner, state: State) -> dict[str, tuple[int, int]]:
     found = {}
     for name, (rows, kind) in to_host(run(logical.tables)(state)).items():
         if rows.any() or not kind.value[1]:
-            row_bytes = sum(x.size * x.dtype.itemsize for x in run.block(state, name, 1).values())
+            row_bytes = sum(x.size * x.dtype.itemsize for x in run.columns(state, name).values())
             found[name] = _cut(max(int(rows.max()), 1), row_bytes // run.devices)
     return found
 

@@ -26,7 +26,7 @@ class Delivery:
         # Both that and a transfer between platforms wait for their data. So they get a thread,
         # which is made on first use.
         self.mover = ThreadPoolExecutor(1, "jaxreplay")
-        self.latest: list[Future[Batch]] = []
+        self.latest: Future[Batch] | None = None
 
     def whole(self, batch: Batch) -> Batch:
         return self.now(self.fill(batch) if self.fill else batch)
@@ -51,17 +51,18 @@ class Delivery:
 
     def wait(self) -> None:
         """Returns once no batch is on its way."""
-        futures.wait(self.latest)
+        if self.latest:
+            futures.wait([self.latest])
 
     def close(self) -> None:
         self.mover.shutdown()
 
     def _sent(self, batch: Batch) -> Coming:
         try:
-            self.latest = [self.mover.submit(self.whole, batch)]
+            self.latest = self.mover.submit(self.whole, batch)
         except RuntimeError:  # once the main thread has ended, Python's pools take no more work
             return self.whole(batch)
-        return self.latest[0]
+        return self.latest
 
 
 def arrived(batch: Coming) -> Batch:

@@ -84,8 +84,7 @@ class Hub:
         if not (rings := set(lease.rings)):
             raise ValueError("A writer needs at least one ring, but env is empty.")
         with self.lock:
-            if self.layers.gate.closed:
-                raise RuntimeError("This Stateful is closed. It can still be read and saved.")
+            self.layers.gate.check_open()
             earlier = {n: x for n, x in self.leases.items() if not rings.isdisjoint(x.rings)}
             if taken := [min(rings & {*x.rings}) for x in earlier.values() if not x.is_over]:
                 raise ValueError(
@@ -106,6 +105,7 @@ class Hub:
 
     def end_episodes(self, rings: list[int]) -> None:
         if rings and has_episodes(self.layers.spec.step):
+            # One mask serves all writers, where `env=` would compile for each number of rings.
             where = np.isin(np.arange(self.layers.parts.envs), rings)
             self.layers.call(writing.end_episodes, where if self.layers.parts.axes else where[0])
 

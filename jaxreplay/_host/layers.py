@@ -26,6 +26,7 @@ from jaxreplay._host.owner import Owner
 from jaxreplay._host.placement import Placement
 from jaxreplay._host.queue import Queue
 from jaxreplay._host.rate_limit import Gate, RateLimit
+from jaxreplay._host.records import whole_chunk
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import amounts, flags
 from jaxreplay._ring.spec import Spec
@@ -188,8 +189,8 @@ class Layers:
     def _extend(self, given: Steps) -> None:
         most = given.rows
         if self.offloader:
-            most = self.offloader.piece_steps // max(math.prod(given.lead(self.parts)), 1)
-            most = 4 ** (max(most, 1).bit_length() - 1 >> 1)  # a length that needs no padding
+            row_steps = max(math.prod(given.lead(self.parts)), 1)
+            most = whole_chunk(self.offloader.piece_steps // row_steps)
         with self.guard.at_once():
             for start in range(0, given.rows, max(most, 1)):
                 piece = given.piece(start, most)

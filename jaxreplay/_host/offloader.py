@@ -37,8 +37,7 @@ class Offloader:
         self.shelf = Shelf(
             [(x.frame, x.how.stack) for x in self.groups], parts.envs, settings.folder
         )
-        step_bytes = sum(x.size * x.dtype.itemsize for x in spec.leaves)
-        self.piece_steps = _PIECE_BYTES // step_bytes
+        self.piece_steps = _PIECE_BYTES // spec.step_bytes
         # Asking the state what has left makes the caller wait, so it is done once in so many steps.
         self.interval, self.unfreed = parts.envs * min(max(parts.length // 16, 1), 256), 0
         self.checkpoints: set[bytes] = set()  # digests of those whose runs are this shelf's

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import math
 import os
 import threading
 import time
@@ -10,8 +9,8 @@ from collections.abc import Callable
 
 from jaxreplay._host import channel
 from jaxreplay._host.channel import Kind, Ticket
+from jaxreplay._host.rate_limit import deadline_after
 from jaxreplay._host.rows import Piece
-from jaxreplay._ring.settings import check_range
 
 _GATHER = 0.05  # seconds that a block may take to fill
 
@@ -70,9 +69,7 @@ class Outbox:
         self._wait(lambda: self.stored >= goal, timeout)
 
     def _wait(self, is_done: Callable[[], bool], timeout: float | None) -> None:
-        if timeout is not None and timeout != math.inf:
-            check_range("timeout", timeout)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         while not is_done():
             if self.failure:
                 raise RuntimeError(self.failure)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxreplay._buffer import marks, reading
 from jaxreplay._host.intake import Steps
 from jaxreplay._host.layers import Layers, note_stored
+from jaxreplay._host.records import whole_chunk
 from jaxreplay._ring import checks
 from jaxreplay._ring.flags import ends
 from jaxreplay._ring.index import Index
@@ -43,7 +44,7 @@ def extend(layers: Layers, given: Steps, timeout: float | None) -> None:
                 f"{shape}" + f" and {first} {like}" * (name != first) + "."
             )
     row_bytes = sum(math.prod(shapes[n][1:]) * _itemsize(leaf) for n, leaf in named.items())
-    most = 4 ** int(math.log(max(PIECE_BYTES / max(row_bytes, 1), 1), 4))
+    most = whole_chunk(PIECE_BYTES // max(row_bytes, 1))
     for start in range(0, max(like[0], 1), most):
         try:
             layers.extend(given.piece(start, most), timeout)
@@ -58,8 +59,7 @@ def episodes(layers: Layers) -> Iterator[Transition]:
     with layers.lock, layers.guard():
         sizes = jax.device_get(layers.call(marks.sizes)).ravel()
         oldest = jax.device_get(layers.call(reading.locate, np.zeros_like(rings), rings)).serial
-    step_bytes = layers.advisor.examiner.step_bytes
-    rows = max(min(PIECE_BYTES // step_bytes, _MOST_ROWS, layers.parts.length), 1)
+    rows = max(min(PIECE_BYTES // layers.spec.step_bytes, _MOST_ROWS, layers.parts.length), 1)
 
     def each() -> Iterator[Transition]:
         for env in rings:

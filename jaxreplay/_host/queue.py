@@ -11,12 +11,11 @@ from jaxreplay._buffer.operation import Operation
 from jaxreplay._host.cycle import Request
 from jaxreplay._host.guard import Guard
 from jaxreplay._host.owner import Owner
-from jaxreplay._host.records import Form, Record
+from jaxreplay._host.records import MOST_RECORDS, Form, Record
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Batch
 
 _FORM = operator.itemgetter(0)
-_MOST = 257  # records that one program can take
 _OVERHEAD = 256  # bytes that Python needs for a record
 _CALL = Form(False, None, ())
 
@@ -65,7 +64,7 @@ class Queue:
 
     def flush(self) -> None:
         while self.records:
-            if count := _front(*map(_FORM, self.records[:_MOST])):
+            if count := _front(*map(_FORM, self.records[:MOST_RECORDS])):
                 self._send(count)
             else:
                 self.owner.call(self.records[0].operation, *self.records[0].arguments)
@@ -80,7 +79,7 @@ class Queue:
         return self.owner.call(operation, *arguments, **static)
 
     def sample(self, request: Request) -> Batch:
-        all_fit = _front(*map(_FORM, self.records[:_MOST])) == len(self.records)
+        all_fit = _front(*map(_FORM, self.records[:MOST_RECORDS])) == len(self.records)
         if not (all_fit and self.owner.is_small(request)):
             self.flush()
         return self._send(len(self.records), request)

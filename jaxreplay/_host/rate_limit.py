@@ -187,14 +187,16 @@ class Gate:
         self.closed = self.is_active = True
         self.changed.notify_all()
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This Stateful is closed. It can still be read and saved.")
+
     def _admit(self, steps: int, timeout: float | None) -> None:
         self._wait(lambda x: x.may_add(steps) or not self.can_draw(), timeout, "rows to be sampled")
 
     def _wait(self, attempt: Callable[[Balance], Any], timeout: float | None, what: str) -> Any:
         """Returns the first result of `attempt` that is true, or `None` if there is no limit."""
-        if timeout is not None and timeout != math.inf:
-            check_range("timeout", timeout)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = deadline_after(timeout)
         while not self.closed and (balance := self.balance):
             before = balance.most_steps, balance.most_rows
             if result := attempt(balance):
@@ -207,5 +209,12 @@ class Gate:
                     f"added and {balance.sampled} rows sampled. Is the other side still running?"
                 )
             self.changed.wait(min(left, POLL))
-        if self.closed:
-            raise RuntimeError("This Stateful is closed. It can still be read and saved.")
+        self.check_open()
+
+
+def deadline_after(timeout: float | None) -> float:
+    """When a wait must end, by `time.monotonic`."""
+    if timeout is None or timeout == math.inf:
+        return math.inf
+    check_range("timeout", timeout)
+    return time.monotonic() + timeout

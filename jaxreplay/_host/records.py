@@ -23,6 +23,7 @@ from jaxreplay._ring.types import Array, PyTree
 
 _SMALL = 2**14  # bytes; a larger leaf travels as an array of its own
 _GROUPS = 1, 4, 32, 256  # rows are padded to one of these, so that few programs are compiled
+MOST_RECORDS = 1 + _GROUPS[-1]  # that one program takes: an update, and then a group of adds
 _GROUP_BYTES = 2**21
 _WORDS = operator.itemgetter(1)
 
@@ -177,12 +178,17 @@ def padded(array: Any, rows: int) -> Any:
     return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
 
 
+def whole_chunk(most: int) -> int:
+    """The most rows, up to `most`, that `chunks` need not pad: a power of 4, and at least 1."""
+    return 4 ** ((max(most, 1).bit_length() - 1) // 2)
+
+
 def chunks(arguments: PyTree) -> list[PyTree]:
     """Cut NumPy leaves `[time, ...]` into pieces of few lengths. The last is padded with zeros."""
     leaves = jax.tree.leaves(arguments)
     time, pieces = len(leaves[0]), []
-    row_bytes = sum(leaf.nbytes for leaf in leaves) / max(time, 1)
-    most = 4 ** int(math.log(max(4 * _GROUP_BYTES / max(row_bytes, 1), 1), 4))
+    row_bytes = sum(leaf.nbytes for leaf in leaves) // max(time, 1)
+    most = whole_chunk(4 * _GROUP_BYTES // max(row_bytes, 1))
     for start in range(0, time, most):
         rows = 4 ** (((min(time - start, most) - 1).bit_length() + 1) // 2)
         pieces.append(jax.tree.map(lambda x, a=start, n=rows: padded(x[a : a + n], n), arguments))

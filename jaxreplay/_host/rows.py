@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxreplay._host.intake import Steps
+from jaxreplay._host.records import whole_chunk
 from jaxreplay._ops.dtypes import from_plain, is_key
 from jaxreplay._ring import checks
 from jaxreplay._ring.spec import Spec, named_leaves, narrow
@@ -35,8 +36,7 @@ class Rows:
         self.columns += (env.shape, np.dtype(bool)), (env.shape, np.dtype(float))
         self.sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.columns]
         self.order = sorted(range(len(self.sizes)), key=lambda number: -self.sizes[number])
-        fit = min(max(BLOCK_BYTES // sum(self.sizes), 1), BLOCK_ROWS)
-        self.most = 4 ** ((fit.bit_length() - 1) // 2)  # a length that `extend` need not pad
+        self.most = whole_chunk(min(BLOCK_BYTES // sum(self.sizes), BLOCK_ROWS))
         self.defaults = np.ones(env.shape, bool), np.zeros(env.shape)
         self.casts: dict[Any, list[tuple[int, str, Any]]] = {}  # for each layout that has passed
 

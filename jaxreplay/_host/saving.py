@@ -221,9 +221,7 @@ def _read_ahead(
         )
 
     batches = together(lambda: [files.read_arrays(path, entry) for entry in notes["ahead"]])
-    if any(
-        len(leaves) != len(likes) for leaves in batches
-    ):  # another release's, laid out otherwise
+    if any(len(leaves) != len(likes) for leaves in batches):  # another release laid them out
         return []
     return [jax.tree.unflatten(structure, map(leaf, leaves, likes)) for leaves in batches]
 

@@ -486,7 +486,6 @@ class Stateful:
         """
         self._hub.close()
         with self._layers.lock:
-            self._layers.gate.close()
             self._layers.delivery.close()
 
     def __enter__(self) -> Self:

@@ -90,6 +90,10 @@ class Spec:
     def step(self) -> PyTree:
         return jax.tree.unflatten(self.structure, self.leaves)
 
+    @property
+    def step_bytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in self.leaves)
+
     def zeros(self) -> PyTree:
         """One step as storage holds it."""
         return jax.tree.map(lambda x: to_plain(jnp.zeros(x.shape, x.dtype)), self.step)
