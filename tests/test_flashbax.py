@@ -205,6 +205,42 @@ def test_where_flashbax_is_wrong():
     assert sorted(buffer.sample(state, KEY).experience.tolist()) == [2, 3]
 
 
+@pytest.mark.slow
+def test_what_the_manual_says_of_flashbax(theirs):
+    buffer = theirs.make_prioritised_item_buffer(2, 1, 2, priority_exponent=1.0)
+    empty, first = buffer.init(jnp.int32(0)), jnp.zeros(2, int)
+    assert np.isnan(buffer.sample(empty, KEY).probabilities).all()
+    state = buffer.set_priorities(buffer.add(empty, jnp.int32(1)), first, jnp.full(2, 1.9))
+    state = buffer.add(state, jnp.int32(2))
+    assert_close(state.sum_tree_state.nodes[0], np.float32(1.9 + 1))
+    state = buffer.set_priorities(buffer.add(state, jnp.int32(3)), first, jnp.zeros(2))
+    assert buffer.sample(state, KEY).experience.tolist() == [2, 2]
+
+    buffer = theirs.make_prioritised_item_buffer(2, 1, 2, priority_exponent=0.5)
+    state = buffer.set_priorities(buffer.add(empty, jnp.int32(1)), first, -jnp.ones(2))
+    assert np.isnan(state.sum_tree_state.nodes[0])
+
+
+@pytest.mark.slow
+def test_overfull_and_mistyped_adds_beside_flashbax(theirs):
+    def taken(library):
+        queue, found = library.make_trajectory_queue(3, 1, 1, 1), []
+        state = queue.init(jnp.int32(0))
+        for number in range(4):
+            state = queue.add(state, jnp.full((1, 1), number))
+        while queue.can_sample(state):
+            state, sample = queue.sample(state)
+            found.append(sample.experience.item())
+        return found
+
+    assert (taken(ours), taken(theirs)) == ([1, 2, 3], [3])
+    mine, its = (x.make_item_buffer(2, 1, 1, add_sequences=True) for x in (ours, theirs))
+    for batch in jnp.arange(3), jnp.arange(2, dtype=jnp.int8) + 1:
+        assert set(mine.add(mine.init(jnp.int32(0)), batch).experience[0].tolist()) == {1, 2}
+        with pytest.raises(AssertionError):
+            its.add(its.init(jnp.int32(0)), batch)
+
+
 def test_steps_that_are_not_there_yet_are_zeros():
     uniform = ours.make_trajectory_buffer(1, 2, 3, 1, 3, max_length_time_axis=8)
     state = uniform.add(uniform.init(0), np.array([[7, 8]]))
