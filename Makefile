@@ -6,7 +6,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 .PHONY: demo test test-slow test-exhaustive test-paths test-optimized lint docs
 .PHONY: bench bench-host bench-tiny accelerators
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-demo
 	$(BIN)/python examples/dqn.py
 
 test: $(VENV)/.has-dev

@@ -20,6 +20,7 @@ from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._stateful.rate_limit import RateLimit
 from jaxreplay._stateful.stateful import Stateful
 from jaxreplay._storage.compact import Compact
+from jaxreplay._util.version import __version__ as __version__
 from jaxreplay._views.nstep import NStep
 from jaxreplay._views.select import Select
 from jaxreplay._views.sequence import Sequence, sequence_priority

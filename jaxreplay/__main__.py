@@ -83,7 +83,9 @@ def _check_plot(file: Path) -> None:
 
 def _sections(replay: Stateful, saved: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     """Each comes as soon as it is known, since the last two may take minutes."""
-    yield "Settings", [("format", saved["format"]), *saved["settings"].items()]
+    version = saved.get("version", "0.1.0")  # the releases of that name did not record it
+    origin = [("saved by", f"jaxreplay {version}"), ("format", saved["format"])]
+    yield "Settings", [*origin, *saved["settings"].items()]
     survey = Survey(examiner := replay._gateway.examiner())
     summary, sizes = replay.summary(), survey.sizes
     rows = [("held", f"{survey.held:,}"), ("ever added", f"{summary['steps_added']:,.0f}")]

@@ -18,6 +18,7 @@ from typing import Any
 from jaxreplay._checkpoint import files
 from jaxreplay._checkpoint.processes import on_first, together
 from jaxreplay._util.extras import require
+from jaxreplay._util.version import __version__
 
 FORMAT = 3
 _MANIFEST, _DRAFT, _LOCK = "jaxreplay.json", "jaxreplay.json.tmp", "jaxreplay.lock"
@@ -83,7 +84,7 @@ def sync(generation: Path) -> None:
 
 def commit(generation: Path, manifest: dict[str, Any]) -> None:
     """Once the data is synced: switch to the new manifest, and only then remove the old data."""
-    path, manifest = generation.parent, {"format": FORMAT} | manifest
+    path, manifest = generation.parent, {"format": FORMAT, "version": __version__} | manifest
 
     def switch() -> None:
         try:

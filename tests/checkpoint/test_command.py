@@ -59,6 +59,7 @@ def test_it_prints_what_went_in(tmp_path, capsys, monkeypatch):
     command.show(saved(tmp_path / "replay", offload=jxr.Offload(), check=False))
     found = rows(text := capsys.readouterr().out)
     for row in [
+        ["saved by", f"jaxreplay {jxr.__version__}"],
         ["sampler", "Prioritized"],
         ["held", "10"],
         ["priorities", "1 to 10, with a median of 5"],
@@ -96,7 +97,8 @@ def test_every_saved_checkpoint(path, capsys):
         needs_orbax()
     is_stack = '"stack": []' not in re.sub(r"\s+", " ", path.read_text())
     command.show(str(path.parent), (0,) if is_stack else None)
-    assert ["Leaves"] in rows(capsys.readouterr().out)
+    found = rows(capsys.readouterr().out)
+    assert ["Leaves"] in found and ["saved by", "jaxreplay 0.1.0"] in found
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,13 @@ put = jax.jit(lambda tree, leaf, mass: tree.set((leaf, mass), largest=True))
 find, root = jax.jit(SegmentTree.find), jax.jit(lambda tree: tree.root)
 
 
-@pytest.mark.parametrize("size", [1, WIDTH + 1, 70_000])
-@pytest.mark.parametrize("kind", ["sum", "min", "max"])
+DEEP = 2**21  # leaves; from 2**20 + 1 on, `set` repairs the inner levels in a loop
+KINDS = "sum", "min", "max"
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [*itertools.product(KINDS, [1, WIDTH + 1, DEEP]), ("sum", 70_000)]
+)
 def test_root_and_leaves_follow_a_plain_array(kind, size):
     rng, tree, plain = np.random.default_rng(size), SegmentTree.empty(kind, size), np.zeros(size)
     for _ in range(30):
@@ -23,10 +30,12 @@ def test_root_and_leaves_follow_a_plain_array(kind, size):
         assert np.array_equal(tree.leaves, plain)
 
 
-@pytest.mark.parametrize("size", [9, 700, 70_000])
+@pytest.mark.parametrize("size", [9, 700, 70_000, DEEP])
 def test_find_inverts_the_cumulative_mass(size):
-    mass = np.random.default_rng(0).integers(0, 4, size).astype(np.float32)
-    tree = put(SegmentTree.empty("sum", size), np.arange(size), mass)
+    rng, mass = np.random.default_rng(0), np.zeros(size, np.float32)
+    leaf = rng.permutation(size)[:70_000]
+    mass[leaf] = rng.integers(0, 4, len(leaf))
+    tree = put(SegmentTree.empty("sum", size), leaf, mass[leaf])
     low = np.arange(mass.sum(), dtype=np.float32)
     found, masses = find(tree, low, 1.0, jnp.full((tree.depth, len(low)), 0.5))
     assert found.tolist() == np.repeat(np.arange(size), mass.astype(int)).tolist()

@@ -1,8 +1,11 @@
 """The order of the folders, and what the public names look like from outside."""
 
 import ast
+import importlib.metadata
 import pickle
 from pathlib import Path
+
+from support.paths import ROOT
 
 import jaxreplay as jxr
 
@@ -46,6 +49,11 @@ def test_a_folder_imports_only_from_those_below_it():
         if LEVEL.get(folder, len(FOLDERS)) >= LEVEL[own]
     ]
     assert wrong == []
+
+
+def test_the_version_is_the_packages_and_has_its_changelog():
+    assert importlib.metadata.version("jaxreplay") == jxr.__version__
+    assert f"\n## {jxr.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_public_names_show_no_private_module():
