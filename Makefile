@@ -19,14 +19,10 @@ test-exhaustive: $(VENV)/.has-dev
 	$(PYTEST) -m exhaustive
 
 test-paths: $(VENV)/.has-dev
-	for path in gpu tpu; do \
-	    $(PYTEST) -m "not slow" --path $$path tests/core/test_contract.py \
-	        tests/core/test_tables.py tests/core/test_segment_tree.py || exit; \
-	done
+	for path in gpu tpu; do $(PYTEST) -m "varies and not slow" --path $$path tests/core || exit; done
 
 test-optimized: $(VENV)/.has-dev
-	JAXREPLAY_TEST_OPTIMIZED=1 $(PYTEST) -m "not slow" \
-	    tests/core/test_contract.py tests/core/test_tables.py
+	JAXREPLAY_TEST_OPTIMIZED=1 $(PYTEST) -m "varies and not slow" tests/core
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -58,13 +54,13 @@ accelerators: $(PLATFORMS:%=.venv-accelerators/.has-%-compiler)
 # The compilers take 1.5 GB and fit one release of JAX, so they get an environment of their own.
 .venv-accelerators/.has-%-compiler: benchmarks/accelerators/requirements-%.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install -q jax==0.10.2 -e .
-	$(@D)/bin/python -m pip install -q --no-deps -r $<
+	$(@D)/bin/python -m pip install -q --no-compile jax==0.10.2 -e .
+	$(@D)/bin/python -m pip install -q --no-compile --no-deps -r $<
 	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[$*]"
 	touch $@

@@ -7,9 +7,8 @@ from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._checkpoint.io import load, save
 from jaxreplay._diagnose.diagnosis import diagnose
 from jaxreplay._diagnose.find_copies import find_copies
-from jaxreplay._goals.hindsight import Hindsight
-from jaxreplay._goals.sparse import sparse_reward
-from jaxreplay._offload.settings import Offload
+from jaxreplay._goals.hindsight import Hindsight, sparse_reward
+from jaxreplay._offload.placeholders import Offload
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import State
@@ -17,8 +16,7 @@ from jaxreplay._ring.types import Batch, NStepTransition, Stats, Transition
 from jaxreplay._samplers.goal_ranking import GoalRanking
 from jaxreplay._samplers.prioritized import Prioritized
 from jaxreplay._samplers.uniform import Uniform
-from jaxreplay._stateful.rate_limit import RateLimit
-from jaxreplay._stateful.stateful import Stateful
+from jaxreplay._stateful import RateLimit, Stateful
 from jaxreplay._storage.compact import Compact
 from jaxreplay._util.version import __version__ as __version__
 from jaxreplay._views.nstep import NStep

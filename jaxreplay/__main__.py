@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._buffer.inspection import timeline
+from jaxreplay._buffer.stats import timeline
 from jaxreplay._checkpoint import files, folder
+from jaxreplay._checkpoint.files import Manifest
 from jaxreplay._diagnose.survey import Episodes, Survey, figure, short
-from jaxreplay._offload.settings import Offload
-from jaxreplay._stateful.stateful import Stateful
-from jaxreplay._util.extras import require
+from jaxreplay._offload.placeholders import Offload
+from jaxreplay._stateful import Stateful, reader_of
+from jaxreplay._util.messages import require
 from jaxreplay.plot import overview
 
 _IN_MEMORY = 2**27  # bytes of compressed frames; more go to a temporary folder
@@ -81,12 +82,14 @@ def _check_plot(file: Path) -> None:
         raise ValueError(f"Cannot write {file}. Name a .png, .pdf or .svg in a folder that exists.")
 
 
-def _sections(replay: Stateful, saved: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+def _sections(
+    replay: Stateful, saved: Manifest
+) -> Iterator[tuple[str, Sequence[Sequence[object]]]]:
     """Each comes as soon as it is known, since the last two may take minutes."""
     version = saved.get("version", "0.1.0")  # the releases of that name did not record it
     origin = [("saved by", f"jaxreplay {version}"), ("format", saved["format"])]
     yield "Settings", [*origin, *saved["settings"].items()]
-    survey = Survey(examiner := replay._gateway.examiner())
+    survey = Survey(reader := reader_of(replay))
     summary, sizes = replay.summary(), survey.sizes
     rows = [("held", f"{survey.held:,}"), ("ever added", f"{summary['steps_added']:,.0f}")]
     if len(sizes) > 1:
@@ -95,8 +98,8 @@ def _sections(replay: Stateful, saved: dict[str, Any]) -> Iterator[tuple[str, li
         ends = (figure(summary[f"priority_{name}"]) for name in ("min", "max", "median"))
         rows.append(("priorities", "{} to {}, with a median of {}".format(*ends)))
     yield "Steps", rows
-    if episodes := Episodes.of(examiner.get(timeline)):
-        rewards = sum(x.size for x in jax.tree.leaves(examiner.spec.step.reward))
+    if episodes := Episodes.of(reader.get(timeline)):
+        rewards = sum(x.size for x in jax.tree.leaves(reader.spec.step.reward))
         yield "Episodes", _episodes(episodes, "sum of all rewards" if rewards > 1 else "return")
     ranges = survey.ranges(_RANGE_BYTES, "ranges")
     yield (
@@ -107,10 +110,13 @@ def _sections(replay: Stateful, saved: dict[str, Any]) -> Iterator[tuple[str, li
     yield "Diagnosis", [(sentence,) for sentence in replay.diagnose() or [otherwise]]
 
 
-def _episodes(episodes: Episodes, total: str) -> list[Any]:
+def _episodes(episodes: Episodes, total: str) -> list[Sequence[object]]:
     """A part of an episode would pull the figures down, so parts count only if none is whole."""
     whole = episodes.is_whole
-    rows: list[Any] = [("whole", f"{whole.sum():,}"), ("open or cut", f"{(~whole).sum():,}")]
+    rows: list[Sequence[object]] = [
+        ("whole", f"{whole.sum():,}"),
+        ("open or cut", f"{(~whole).sum():,}"),
+    ]
     rows.append(("of the whole" if whole.any() else "of those", "least", "median", "mean", "most"))
     for name, values in ("length", episodes.length), (total, episodes.total):
         values = values[whole] if whole.any() else values
@@ -120,7 +126,7 @@ def _episodes(episodes: Episodes, total: str) -> list[Any]:
     return rows
 
 
-def _aligned(rows: Sequence[Sequence[Any]], width: int) -> Iterator[str]:
+def _aligned(rows: Sequence[Sequence[object]], width: int) -> Iterator[str]:
     """Columns. A name that is too long gets its own line, and so does the end of a long row."""
     cells = [[_printable(str(cell)) for cell in row] for row in rows]
     widths = [

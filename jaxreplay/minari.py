@@ -1,7 +1,5 @@
 """Offline data from Minari. Needs the `minari` extra."""
 
-import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,14 +7,12 @@ import jax
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.episodes import check_length, checked_episode, naming_episode
-from jaxreplay._diagnose.diagnosis import Examiner
 from jaxreplay._ring import checks
-from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.spec import numeric
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree, Transition
-from jaxreplay._util.extras import require
+from jaxreplay._stateful import state_with
+from jaxreplay._util.messages import require
 
 _minari = require("minari", "minari")
 _tqdm = require("tqdm.auto", "minari").tqdm
@@ -24,8 +20,6 @@ _tqdm = require("tqdm.auto", "minari").tqdm
 from jaxreplay.gymnasium import example_step  # noqa: E402 (after the check for this extra)
 
 __all__ = ["episode_steps", "example_step", "from_dataset"]
-
-_CHUNK_BYTES = 2**22
 
 
 def from_dataset(
@@ -38,7 +32,7 @@ def from_dataset(
     """Returns a new state that holds a dataset's episodes, as steps like `example_step(dataset)`.
 
     Each episode goes whole to one environment's ring, and passes the checks of `add`. If not all
-    of them fit, it keeps the last ones, and warns.
+    of them fit, it raises, and names the capacity that they need.
 
     Args:
         buffer: Its capacity should be at least `dataset.total_steps`, and with `num_envs` an
@@ -63,34 +57,12 @@ def from_dataset(
     if steps is None:
         steps, example = episode_steps, _example(dataset)
     else:
-        first = checks.numeric(steps(next(dataset.iterate_episodes())))
+        first = numeric(steps(next(dataset.iterate_episodes())))
         example = jax.tree.map(lambda x: np.atleast_1d(x)[0], first)
-    state, rings = buffer.init(example), _assign(buffer, dataset)
-    spec = state.layout.value.spec
-    # Chunks have one shape, so this compiles once however the episodes' lengths vary.
-    length = min(math.ceil(_CHUNK_BYTES / spec.step_bytes / len(rings)), state.ring.length)
-    extend = jax.jit(buffer.extend, donate_argnums=0)
-
-    streams = [_chunks(_episodes(dataset, ring, steps, spec), spec, length) for ring in rings]
-    total = sum(count for ring in rings for count in ring.values())
-    with _tqdm(total=total, unit="step", desc=dataset.id, disable=not progress) as bar:
-        while True:
-            chunk, where = jax.tree.map(lambda *x: np.stack(x, 1), *map(next, streams))
-            if not where.any():
-                break
-            if buffer.num_envs is None:
-                chunk, where = jax.tree.map(lambda x: x[:, 0], (chunk, where))
-            state = jax.block_until_ready(extend(state, chunk, where))
-            bar.update(int(where.sum()))
-
-    if (held := int(buffer.size(state))) < dataset.total_steps:
-        fix = Examiner.of(buffer, state).shortfall() if held < total else "Raise the capacity."
-        warnings.warn(
-            f"Only {held:,} of the dataset's {dataset.total_steps:,} steps fit capacity="
-            f"{buffer.capacity:,}; its first episodes were left out. {fix}",
-            stacklevel=2,
-        )
-    return state
+    with _tqdm(
+        total=dataset.total_steps, unit="step", desc=dataset.id, disable=not progress
+    ) as bar:
+        return state_with(buffer, example, map(steps, _episodes(dataset, bar.update)))
 
 
 def episode_steps(episode: Any) -> Transition:
@@ -124,59 +96,15 @@ def _example(dataset: Any) -> Transition:
         raise TypeError(f"{cause} Pass steps=, a function that leaves it out.") from None
 
 
-def _assign(buffer: Buffer, dataset: Any) -> list[dict[int, int]]:
-    """For each ring, its episodes and their lengths: from the last one back, while they fit."""
+def _episodes(dataset: Any, count: Callable[[int], object]) -> Iterator[Any]:
     indices = [int(index) for index in dataset.episode_indices]
-    lengths = [int(meta["total_steps"]) for meta in dataset.storage.get_episode_metadata(indices)]
-    parts = engine_of(buffer).parts
-    rings: list[dict[int, int]] = [{} for _ in range(parts.envs)]
-    filled = np.zeros(len(rings), int)
-    for index, steps in zip(indices[::-1], lengths[::-1], strict=True):
-        with naming_episode(index):
-            check_length(steps, parts.length)
-        ring = int(filled.argmin())
-        if filled[ring] + steps > parts.length:
-            break
-        rings[ring][index] = steps
-        filled[ring] += steps
-    return rings
-
-
-def _episodes(
-    dataset: Any, lengths: dict[int, int], convert: Callable[[Any], PyTree], spec: Spec
-) -> Iterator[list[Any]]:
-    """The leaves of one ring's episodes, checked, and in their stored dtypes."""
-    indices = list(lengths)[::-1]
-    episodes = dataset.iterate_episodes(indices) if indices else ()
-    for index, episode in zip(indices, episodes, strict=True):
-        if len(episode) != (time := lengths[index]):
+    recorded = dataset.storage.get_episode_metadata(indices)
+    for index, about, episode in zip(indices, recorded, dataset.iterate_episodes(), strict=False):
+        if len(episode) != (time := int(about["total_steps"])):
             raise ValueError(
                 f"Episode {index} was recorded with {time:,} steps, but Minari read "
                 f"{len(episode):,}. Its arrow and parquet formats split an episode of 32,768 rows "
                 'or more when reading; upgrade Minari, or store it with data_format="hdf5".'
             )
-        with naming_episode(index):
-            steps = checked_episode(spec, convert(episode), time)
-        yield jax.tree.leaves(steps)
-
-
-def _chunks(episodes: Iterator[list[Any]], spec: Spec, length: int) -> Iterator[tuple[PyTree, Any]]:
-    """One ring's `(steps, where)`, `length` at a time. After its last episode, all is masked."""
-
-    def blank() -> PyTree:
-        return jax.tree.map(lambda x: np.zeros((length, *x.shape), x.dtype), spec.step)
-
-    chunk, used = blank(), 0
-    for leaves in episodes:
-        start, time = 0, len(leaves[0])
-        while start < time:
-            count = min(length - used, time - start)
-            for rows, source in zip(jax.tree.leaves(chunk), leaves, strict=True):
-                rows[used : used + count] = source[start : start + count]
-            used, start = used + count, start + count
-            if used == length:
-                yield chunk, np.ones(length, bool)
-                chunk, used = blank(), 0
-    yield chunk, np.arange(length) < used
-    while True:
-        yield chunk, np.zeros(length, bool)
+        yield episode
+        count(time)

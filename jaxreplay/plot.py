@@ -5,18 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.inspection import Timeline, timeline
+from jaxreplay._buffer.reader import Reader
 from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._diagnose.diagnosis import Examiner
-from jaxreplay._diagnose.pictures import Strip, strips
-from jaxreplay._diagnose.survey import Episodes, Range, Survey, short
+from jaxreplay._buffer.stats import Timeline, timeline
+from jaxreplay._diagnose.survey import Episodes, Range, Strip, Survey, short, strips
+from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring import checks
-from jaxreplay._ring.flags import FLAGS
 from jaxreplay._ring.state import State
-from jaxreplay._stateful.stateful import Stateful
-from jaxreplay._util.extras import require
+from jaxreplay._ring.types import FLAGS
+from jaxreplay._stateful import Stateful, reader_of
+from jaxreplay._util.messages import require
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 __all__ = ["overview"]
@@ -48,8 +49,8 @@ def overview(buffer: Buffer | Sharded | Stateful, state: State | None = None) ->
         >>> overview(replay).savefig("replay.png")
     """
     figure: Figure = require("matplotlib.figure", "plot").Figure(layout="constrained")
-    examiner = _examiner(buffer, state)
-    steps, survey = examiner.get(timeline), Survey(examiner)
+    reader = _reader(buffer, state)
+    steps, survey = reader.get(timeline), Survey(reader)
     episodes, ranges = Episodes.of(steps), survey.ranges(_SAMPLE_BYTES)
     frames = strips(survey, episodes, ranges)
     heights = [_CHARTS, _LINE * (min(len(ranges), _MOST_RANGES + 1) + 2)]
@@ -71,11 +72,11 @@ def overview(buffer: Buffer | Sharded | Stateful, state: State | None = None) ->
     return figure
 
 
-def _examiner(buffer: Buffer | Sharded | Stateful, state: State | None) -> Examiner:
+def _reader(buffer: Buffer | Sharded | Stateful, state: State | None) -> Reader:
     if isinstance(buffer, Stateful) != (state is None):
         raise TypeError("Call overview(buffer, state), or overview(replay) for a Stateful.")
     if isinstance(buffer, Stateful):
-        return buffer._gateway.examiner()
+        return reader_of(buffer)
     checks.instance("state", state, State, "this buffer's state")
     assert state is not None
     if state.ring.head.ndim > 1:
@@ -83,10 +84,10 @@ def _examiner(buffer: Buffer | Sharded | Stateful, state: State | None) -> Exami
             "overview draws one state, but this is a stack of them. Pick one, as with "
             "jax.tree.map(lambda x: x[0], state)."
         )
-    return Examiner.of(buffer, state)
+    return Reader.of(buffer, state)
 
 
-def _draw_fill(axes: Any, steps: Timeline) -> None:
+def _draw_fill(axes: "Axes", steps: Timeline) -> None:
     envs, length = steps.held.shape
     held, drawable = steps.held.sum(1), (steps.held & (steps.probability > 0)).sum(1)
     label = "environment"
@@ -106,7 +107,7 @@ def _draw_fill(axes: Any, steps: Timeline) -> None:
     axes.legend(ncols=3, frameon=False, loc="upper center")
 
 
-def _draw_priorities(axes: Any, steps: Timeline) -> None:
+def _draw_priorities(axes: "Axes", steps: Timeline) -> None:
     age = (steps.held.sum(1, keepdims=True) - 1 - np.arange(steps.held.shape[1]))[steps.held]
     if steps.priority is None:
         values = steps.probability[steps.held] * len(age)
@@ -136,7 +137,9 @@ def _draw_priorities(axes: Any, steps: Timeline) -> None:
     axes.legend(ncols=3, frameon=False, loc="upper center")
 
 
-def _draw_episodes(lengths: Any, returns: Any, episodes: Episodes | None, has_flags: bool) -> None:
+def _draw_episodes(
+    lengths: "Axes", returns: "Axes", episodes: Episodes | None, has_flags: bool
+) -> None:
     lengths.set(title="Episode lengths", xlabel="steps held", ylabel="episodes")
     returns.set(title="Episode returns", xlabel="sum of the rewards held", ylabel="episodes")
     if episodes is None:
@@ -158,7 +161,7 @@ def _draw_episodes(lengths: Any, returns: Any, episodes: Episodes | None, has_fl
         axes.legend(ncols=2, frameon=False, loc="upper center")
 
 
-def _draw_ranges(axes: Any, ranges: dict[str, Range], held: int) -> None:
+def _draw_ranges(axes: "Axes", ranges: dict[str, Range], held: int) -> None:
     """If there are too many leaves, those that look wrong are the ones to keep."""
     odd = {name for name, x in ranges.items() if x.is_constant or x.has_nonfinite}
     odd -= set(FLAGS)  # many tasks use only one of the two
@@ -177,7 +180,7 @@ def _draw_ranges(axes: Any, ranges: dict[str, Range], held: int) -> None:
     axes.set_axis_off()
 
 
-def _draw_strip(axes: Any, name: str, strip: Strip) -> None:
+def _draw_strip(axes: "Axes", name: str, strip: Strip) -> None:
     height, width, _ = strip.pixels.shape
     axes.imshow(strip.pixels, extent=(0, width, height, 0))
     axes.set_title(f"{_label(name)}, through {strip.caption}", parse_math=False)
@@ -193,14 +196,14 @@ def _label(name: str) -> str:
     return label if len(label) <= 44 else f"{label[:16]}...{label[-25:]}"
 
 
-def _bins(values: Any) -> Any:
+def _bins(values: HostArray) -> list[float] | int:
     """Whole numbers get bins of a whole width, or some bins would hold more values than others."""
     if not len(values) or (values % 1).any():
         return _BINS
     width = -(-(np.ptp(values) + 1) // _BINS)
-    return np.arange(values.min() - 1.5, values.max() + width + 1, width)
+    return np.arange(values.min() - 1.5, values.max() + width + 1, width).tolist()
 
 
-def _say(axes: Any, text: str) -> None:
+def _say(axes: "Axes", text: str) -> None:
     axes.text(0.5, 0.5, text, ha="center", transform=axes.transAxes)
     axes.set(xticks=[], yticks=[])

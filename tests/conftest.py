@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -10,6 +11,10 @@ pytest.register_assert_rewrite("support")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+# Tracing makes many objects that live on, and Python's usual setting would keep searching them all.
+gc.set_threshold(100_000, 50, 100)
+# Under pytest the stack is deep, and JAX would copy it into every operation.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # The tests run many tiny programs once, so their time goes into compiling. This skips LLVM's
 # optimizations and, where JAX still has it, uses XLA's older and quicker code generator.
 if "JAXREPLAY_TEST_OPTIMIZED" not in os.environ:
@@ -29,6 +34,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     platform.FORCED = config.getoption("--path")
+    # Workers and later runs share what was compiled. A half-written entry is compiled anew.
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / ".pytest_cache" / "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
 
 
 def pytest_runtest_setup(item):

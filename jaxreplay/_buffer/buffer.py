@@ -1,20 +1,20 @@
 """The buffer: wires the parts together, and holds no algorithm of its own."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from jaxreplay._buffer.engine import Engine, engine_of
 from jaxreplay._buffer.methods import Methods
+from jaxreplay._buffer.operation import Engine, engine_of
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._goals.hindsight import Hindsight
-from jaxreplay._ring.settings import check_choice, check_part, settle_whole, traced
+from jaxreplay._ring.settings import check_choice, check_part, settle_whole_numbers, traced
 from jaxreplay._ring.starts import Starts
 from jaxreplay._samplers.base import Sampler
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
 from jaxreplay._views.base import View
-from jaxreplay._views.several import Views, as_view
+from jaxreplay._views.select import Views, as_view
 
 
 @traced("sampler", "hindsight", "view", "storage")
@@ -73,9 +73,9 @@ class Buffer(Methods):
         ) -> None: ...
 
     def __post_init__(self) -> None:
-        settle_whole(self, capacity=1, delay=0)
+        settle_whole_numbers(self, capacity=1, delay=0)
         if self.num_envs is not None:
-            settle_whole(self, num_envs=1)
+            settle_whole_numbers(self, num_envs=1)
         if self.sampler is None:
             object.__setattr__(self, "sampler", Uniform())
         check_part("sampler", self.sampler, Sampler, "a Uniform, Prioritized or GoalRanking")
@@ -86,18 +86,21 @@ class Buffer(Methods):
         check_choice("track_episodes", self.track_episodes, True, False)
         engine_of(self).parts.check_combination()
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, view=as_view(fields["view"]))
+
 
 @engine_of.register
 def _(buffer: Buffer) -> Engine:
-    whole = buffer.view is None or buffer.view.reads_whole_steps
-    whole &= buffer.hindsight is None and not buffer.track_episodes
+    whole_steps = buffer.view is None or buffer.view.reads_whole_steps
+    whole_steps &= buffer.hindsight is None and not buffer.track_episodes
     parts = Parts(
         num_envs=buffer.num_envs,
         length=-(-buffer.capacity // (buffer.num_envs or 1)),
         sampler=buffer.sampler,
         hindsight=buffer.hindsight,
         view=buffer.view,
-        storage=buffer.storage or Dense(whole, in_windows=buffer.view is not None),
+        storage=buffer.storage or Dense(whole_steps, in_windows=buffer.view is not None),
         delay=buffer.delay,
         starts=buffer.starts or Starts(),
         track_episodes=buffer.track_episodes,

@@ -1,14 +1,20 @@
 """Writes that have passed the `Checker`, and the one way in which steps are cut into blocks."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxreplay._ops.devices import to_host
+from jaxreplay._ops.dtypes import HostArray, is_key
+from jaxreplay._ring.index import Index
+from jaxreplay._ring.names import keys_of
 from jaxreplay._ring.spec import Spec
-from jaxreplay._ring.types import PyTree
+from jaxreplay._ring.types import AnyArray, PyTree
+
+_ON_DEVICE_FACTOR = 8  # blocks that stay on their device are larger, as each costs a call to cut
 
 
 class Steps(NamedTuple):
@@ -17,53 +23,88 @@ class Steps(NamedTuple):
     spec: Spec
     kind: Hashable  # for an `add` in NumPy: equal if their shapes and dtypes are. Else `None`.
     rows: int | None  # the length of the time axis; `None` for an `add`, which has none
-    arrays: list[Any]  # the leaves, with random keys as their data; `where`, `priority` and `env`
+    # The leaves, with random keys as their data, and then `where`, `priority` and `env`. They are
+    # one list because a small `add` copies them in one call.
+    arrays: list[Any]
 
     @property
     def leaves(self) -> list[Any]:
         return self.arrays[:-3]
 
     @property
-    def where(self) -> Any:
+    def where(self) -> AnyArray:
         return self.arrays[-3]
 
     @property
-    def priority(self) -> Any:
+    def priority(self) -> AnyArray | None:
         return self.arrays[-2]
 
     @property
-    def env(self) -> Any:
+    def env(self) -> HostArray | None:
         return self.arrays[-1]
+
+    @property
+    def rings(self) -> HostArray:
+        """The numbers of the rings that it has steps for."""
+        if self.env is not None:
+            return self.env.ravel()
+        return np.arange(math.prod(self.where.shape[self.rows is not None :]))
+
+    @property
+    def taken(self) -> HostArray:
+        """`[rows, rings]`: which steps `where` lets in."""
+        return np.asarray(to_host(self.where), bool).reshape(-1, len(self.rings) or 1)
 
     @property
     def size(self) -> int:
         """How many steps `where` lets in."""
-        is_numpy = isinstance(self.where, np.ndarray)
-        return int(np.count_nonzero(self.where) if is_numpy else self.where.astype(bool).sum())
+        return int(np.count_nonzero(self.where if self.kind else self.taken))
 
-    @property
-    def per_row(self) -> list[Any]:
-        """The arrays that have the time axis."""
-        return self.arrays[:-1]
+    def first_obs(self, rings: Set[int]) -> dict[int, bytes]:
+        """For each of these rings that gets a step: the bits of the first one's `obs`."""
+        if not rings or rings.isdisjoint(self.rings.tolist()):
+            return {}
+        taken, leaves = self.taken, []
+        for (name, like), leaf in zip(self.spec.by_name.items(), self.leaves, strict=True):
+            if keys_of(name)[0] == "obs":
+                leaf = np.asarray(to_host(leaf), None if is_key(like.dtype) else like.dtype)
+                leaves.append(leaf.reshape(taken.shape + leaf.shape[self.where.ndim :]))
+        return {
+            ring: as_bytes(leaves, taken[:, column].argmax(), column)
+            for column, ring in enumerate(self.rings.tolist())
+            if ring in rings and taken[:, column].any()
+        }
 
-    def with_rows(self, per_row: list[Any]) -> "Steps":
-        return Steps(self.spec, None, len(per_row[0]), [*per_row, self.env])
+    def with_leaves(self, leaves: list[HostArray]) -> "Steps":
+        return self._replace(arrays=[*leaves, self.where, self.priority, self.env])
 
     def sliced(self, rows: slice) -> "Steps":
-        return self.with_rows(jax.tree.map(lambda x: x[rows], self.per_row))
+        return self._with_rows(jax.tree.map(lambda x: x[rows], self._per_row))
 
     def blocks(self, most_bytes: int, most_rows: float = math.inf) -> Iterator["Steps"]:
-        """An `add`, or steps that stay on their device, are one block."""
-        if self.rows is None or is_on_device(self.per_row):
+        """An `add` is one block."""
+        if is_on_device(self._per_row):
+            most_bytes *= _ON_DEVICE_FACTOR
+            if total_bytes(self._per_row) <= most_bytes:
+                return iter([self])
+        if self.rows is None:
             return iter([self])
-        return map(self.with_rows, cut(self.per_row, most_bytes, most_rows))
+        return map(self._with_rows, cut(self._per_row, most_bytes, most_rows))
 
     def padded(self) -> "Steps":
         """With a power of 4 of rows, so that few lengths are compiled. `where` skips the rest."""
-        if not self.rows or is_on_device(self.per_row):
+        if not self.rows or is_on_device(self._per_row):
             return self
         rows = 4 ** (((self.rows - 1).bit_length() + 1) // 2)
-        return self.with_rows(jax.tree.map(lambda x: padded(x, rows), self.per_row))
+        return self._with_rows(jax.tree.map(lambda x: _padded(x, rows), self._per_row))
+
+    @property
+    def _per_row(self) -> list[Any]:
+        """The arrays that have the time axis."""
+        return self.arrays[:-1]
+
+    def _with_rows(self, per_row: list[Any]) -> "Steps":
+        return Steps(self.spec, None, len(per_row[0]), [*per_row, self.env])
 
 
 class PriorityUpdate(NamedTuple):
@@ -72,14 +113,22 @@ class PriorityUpdate(NamedTuple):
     spec: Spec
     kind: Hashable  # as for an `add`
     arrays: list[Any]  # the index's env, serial and goal; the priority; and `where`
+    timeline: object  # the index's
+
+    @property
+    def steps(self) -> Index:
+        env, serial, goal = self.arrays[:3]
+        return Index(env, serial, goal, timeline=self.timeline)
+
+    def with_index(self, index: Index) -> "PriorityUpdate":
+        return self._replace(arrays=[index.env, index.serial, index.goal, *self.arrays[3:]])
 
 
 class EpisodeEnds(NamedTuple):
-    """An `end_episodes`. Its `where` has an entry for every ring."""
+    """An `end_episodes`."""
 
     spec: Spec
-    kind: None
-    where: Any
+    where: AnyArray  # with an entry for every ring
 
 
 CheckedWrite = Steps | PriorityUpdate | EpisodeEnds
@@ -87,6 +136,15 @@ CheckedWrite = Steps | PriorityUpdate | EpisodeEnds
 
 def is_on_device(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree))
+
+
+def total_bytes(tree: PyTree) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def as_bytes(leaves: Sequence[HostArray], *place: int | np.integer[Any]) -> bytes:
+    """The bits of one step, of leaves that have many."""
+    return b"".join(leaf[place].tobytes() for leaf in leaves)
 
 
 def block_rows(row_bytes: int, most_bytes: int, most_rows: float = math.inf) -> int:
@@ -104,17 +162,18 @@ def cut(tree: PyTree, most_bytes: int, most_rows: float = math.inf) -> Iterator[
         yield jax.tree.map(lambda x, start=start: x[start : start + rows], tree)
 
 
-def padded(array: Any, rows: int) -> Any:
+def note_stored(error: BaseException, rows: int) -> None:
+    """Say how far an `extend` got. An outer loop adds its own rows to an inner one's."""
+    if rows_before := vars(error).get("rows_stored"):
+        error.__notes__.pop()
+    if rows := rows + (rows_before or 0):
+        vars(error)["rows_stored"] = rows
+        error.add_note(
+            f"The first {rows:,} rows of this extend were stored, and the rest were not."
+        )
+
+
+def _padded(array: HostArray, rows: int) -> HostArray:
     if len(array) == rows:
         return array
     return np.concatenate([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
-
-
-def note_stored(error: BaseException, rows: int) -> None:
-    """Say how far an `extend` got. An outer loop adds its own rows to an inner one's."""
-    notes = vars(error).setdefault("__notes__", [])
-    if rows_before := vars(error).get("rows_stored"):
-        notes.pop()
-    if rows := rows + (rows_before or 0):
-        vars(error)["rows_stored"] = rows
-        notes.append(f"The first {rows:,} rows of this extend were stored, and the rest were not.")

@@ -6,7 +6,7 @@ For NumPy arguments it runs no JAX program, so an actor's process starts no back
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +15,12 @@ import numpy as np
 from jaxreplay._buffer.checked import EpisodeEnds, PriorityUpdate, Steps, is_on_device
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.context import JaxContext
-from jaxreplay._ops.dtypes import is_key
-from jaxreplay._ring import checks
-from jaxreplay._ring.flags import check_episodic
+from jaxreplay._ops.dtypes import DType, HostArray, is_key, key_as_data
+from jaxreplay._ring import casts, checks
+from jaxreplay._ring.checks import Numbers
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.spec import Spec, named_leaves, narrow
-from jaxreplay._ring.types import PyTree, Transition
+from jaxreplay._ring.spec import Spec, numeric
+from jaxreplay._ring.types import PyTree, check_episodic
 
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 _new = tuple.__new__  # makes a named tuple twice as quickly as its class does
@@ -40,27 +40,29 @@ class Rules(NamedTuple):
     @classmethod
     def of(cls, spec: Spec, parts: Parts, context: JaxContext) -> "Rules":
         leaves = {
-            name: jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf.dtype) else leaf
-            for name, leaf in named_leaves(spec.step).items()
+            name: jax.eval_shape(key_as_data, leaf) if is_key(leaf.dtype) else leaf
+            for name, leaf in spec.by_name.items()
         }
         return cls(spec, leaves, parts.num_envs, parts.sampler.priority_refusal, context)
 
     @property
-    def priority_dtype(self) -> Any:
+    def priority_dtype(self) -> DType:
         return np.dtype(np.float64 if self.context.x64 else np.float32)
 
 
 @dataclasses.dataclass(slots=True)
 class _Passed:
-    """An `add` that has passed. Another just like it needs only the same casts."""
+    """An `add` that has passed. Another just like it needs only the same casts.
 
-    types: list[Any]  # of its arguments, and which were left out
+    That is what keeps the row "From Python: an add alone" near NumPy's time.
+    """
+
+    types: list[object]  # of its arguments, and which were left out
     is_numpy: bool  # whether all were NumPy arrays
-    layouts: list[Any]  # the shape and dtype of each
-    casts: list[tuple[int, str, Any]]  # a position, a name and the dtype to cast to
-    float_flags: list[int]  # the positions of flags that could be NaN
+    layouts: list[tuple[tuple[int, ...], DType]]  # the shape and dtype of each
+    casts: list[tuple[int, Callable[[HostArray], Any]]]  # a position, and what is done to it
     kind: Hashable
-    everywhere: Any  # the `where` for a call without one
+    everywhere: HostArray  # the `where` for a call without one
 
 
 class Checker:
@@ -71,11 +73,9 @@ class Checker:
         self.envs = rules.num_envs or 1
         self.passed: list[_Passed] = []
         self.lengths: set[int] = set()
-        self.update_dtypes = [
-            *map(np.dtype, (np.int32, np.uint32, np.int32, rules.priority_dtype, bool))
-        ]
+        self.update_dtypes = [np.dtype(x) for x in ("i4", "u4", "i4", rules.priority_dtype, "?")]
 
-    def rings(self, env: Any) -> Any:
+    def rings(self, env: Numbers | None) -> HostArray | None:
         """The other methods take `env` as this returns it, so a writer checks its own only once."""
         if env is None:
             return None
@@ -85,7 +85,9 @@ class Checker:
         with self.rules.context():
             return checks.rings(env, self.envs)
 
-    def add(self, step: PyTree, where: Any, priority: Any, env: Any) -> Steps:
+    def add(
+        self, step: PyTree, where: Numbers | None, priority: Numbers | None, env: HostArray | None
+    ) -> Steps:
         try:
             given = self.spec.structure.flatten_up_to(step)
         except ValueError:  # it may have the example's leaves in other containers
@@ -103,17 +105,16 @@ class Checker:
                 continue
             try:
                 arrays: list[Any] = given if passed.is_numpy else [*map(np.asarray, given)]
-            except _NOT_NUMPYS:
-                break
-            if [*map(_SHAPE_AND_DTYPE, arrays)] == passed.layouts:
-                if passed.float_flags and any(_has_nan(arrays[n]) for n in passed.float_flags):
-                    break
-                for position, name, dtype in passed.casts:
-                    arrays[position] = narrow(name, arrays[position], dtype)
-                if where is None:
-                    arrays.insert(len(self.spec.leaves), passed.everywhere)
-                arrays += [None, env] if priority is None else [env]
-                return _new(Steps, (self.spec, passed.kind, None, arrays))
+                if [*map(_SHAPE_AND_DTYPE, arrays)] != passed.layouts:
+                    continue
+                for position, cast in passed.casts:
+                    arrays[position] = cast(arrays[position])
+            except _NOT_NUMPYS:  # the full check says what is wrong, if anything is
+                return self._steps(step, where, priority, env, has_time=False)
+            if where is None:
+                arrays.insert(len(self.spec.leaves), passed.everywhere)
+            arrays += [None, env] if priority is None else [env]
+            return _new(Steps, (self.spec, passed.kind, None, arrays))
 
         steps = self._steps(step, where, priority, env, has_time=False)
         if steps.kind:
@@ -121,43 +122,43 @@ class Checker:
                 self.passed.insert(0, self._like(given, types, steps, where is not None))
         return steps
 
-    def extend(self, steps: PyTree, where: Any, priority: Any, env: Any) -> Steps:
+    def extend(
+        self, steps: PyTree, where: Numbers | None, priority: Numbers | None, env: HostArray | None
+    ) -> Steps:
         return self._steps(steps, where, priority, env, has_time=True)
 
-    def update_priorities(self, index: Index, priority: Any, where: Any) -> PriorityUpdate:
+    def update_priorities(
+        self, index: Index, priority: Numbers, where: Numbers | None
+    ) -> PriorityUpdate:
         if type(index) is not Index or index.source is not None:
             checks.index(index)
-        arrays: list[Any] = [index.env, index.serial, index.goal, priority, where]
         is_array = type(priority) is np.ndarray or isinstance(priority, jax.Array)
         if where is None and is_array and not self.keeps_on_device:
             try:  # the usual case, which needs no context unless the transfer guard is on
-                return self._update(arrays)
+                return self._update(index, priority, None)
             except _NOT_NUMPYS:
                 pass
-        checks.untraced(arrays)
+        checks.untraced((index, priority, where))
         with self.rules.context():
-            arrays[3] = _per_step("priority", checks.amounts(priority))
-            arrays[4] = None if where is None else _per_step("where", checks.flags(where))
-            checks.known_flags(None, arrays[4])
-            return self._update(arrays)
+            return self._update(index, _amounts(priority), checks.flags(where))
 
-    def end_episodes(self, where: Any, env: Any) -> EpisodeEnds:
+    def end_episodes(self, where: Numbers | None, env: HostArray | None) -> EpisodeEnds:
         check_episodic(self.spec.step, "end_episodes")
         checks.untraced(where)
         axes = checks.env_axes(self.rules.num_envs, env)
         with self.rules.context():
-            where = np.ones(tuple(axes.values()), bool) if where is None else checks.flags(where)
-            where = checks.per_step("where", _per_step("where", where), axes)
-            checks.known_flags(None, where)
-            if _can_come_to_host(where):
-                where = np.array(where, bool)
+            ended = np.ones(tuple(axes.values()), bool) if where is None else where
+            ended = checks.per_step("where", checks.flags(_on_host(ended)), axes)
             if env is not None:  # one mask serves all, where `env=` would compile for each length
-                where = np.isin(np.arange(self.envs), env[np.asarray(where, bool)])
-                where = where.reshape(self.rules.num_envs or ())
-        return EpisodeEnds(self.spec, None, where)
+                ended = np.isin(np.arange(self.envs), env[np.asarray(ended, bool)])
+                ended = ended.reshape(self.rules.num_envs or ())
+        return EpisodeEnds(self.spec, ended)
 
-    def _update(self, arrays: list[Any]) -> PriorityUpdate:
-        if not (stays := self.keeps_on_device and is_on_device(arrays)):
+    def _update(self, index: Index, priority: Any, where: Any) -> PriorityUpdate:
+        arrays: list[Any] = [index.env, index.serial, index.goal, priority, where]
+        if stays := self.keeps_on_device and is_on_device(arrays):
+            jax.block_until_ready(arrays)  # a computation that failed raises here
+        else:
             arrays = [*map(_as_numpy, arrays, self.update_dtypes)]
         env, serial, goal, priority, where = arrays
         if serial.shape != (shape := env.shape) or (goal is not None and goal.shape != shape):
@@ -167,89 +168,76 @@ class Checker:
         if where is not None:
             checks.rows(where, shape)
         kind = None if stays else (shape, goal is None, where is None)
-        return _new(PriorityUpdate, (self.spec, kind, arrays))
+        return _new(PriorityUpdate, (self.spec, kind, arrays, index.timeline))
 
-    def _steps(self, steps: PyTree, where: Any, priority: Any, env: Any, has_time: bool) -> Steps:
+    def _steps(
+        self, steps: PyTree, where: Any, priority: Any, env: HostArray | None, has_time: bool
+    ) -> Steps:
         checks.untraced((steps, where, priority))
         if priority is not None and self.rules.priority_refusal:
             raise ValueError(self.rules.priority_refusal)
         with self.rules.context():
-            steps = self.spec.from_host(checks.numeric(steps))
-            where = None if where is None else _per_step("where", checks.flags(where))
-            priority = None if priority is None else _per_step("priority", checks.amounts(priority))
+            given = steps, checks.flags(where), None if priority is None else _amounts(priority)
+            jax.block_until_ready(given)  # a computation that failed raises here
+            if not (stays := self._stays_on_device(jax.tree.leaves(given), has_time)):
+                given = jax.tree.map(_on_host, given)
+            steps, where, priority = given[0], checks.flags(given[1]), given[2]
+            steps = self.spec.converted(steps, where)
             axes = checks.env_axes(self.rules.num_envs, env)
             axes = checks.fitting(self.spec, steps, where, priority, axes, has_time)
-            where = np.ones(tuple(axes.values()), bool) if where is None else where
-
-            arrays = [*map(_plain, jax.tree.leaves(steps)), where]
-            arrays += [] if priority is None else [priority]
-            stays = self._stays_on_device(arrays, rows := axes.get("time"))
+            leaves = [*map(key_as_data, jax.tree.leaves(steps))]
             if not stays:
-                jax.block_until_ready(arrays)  # a computation that failed raises here
-            checks.known_flags(*((steps, where) if stays else _flags_on_host(steps, where)))
-            arrays = [
-                _cast(name, array, dtype) if isinstance(array, np.ndarray) or not stays else array
-                for array, (name, dtype) in zip(arrays, self._stored(True), strict=False)
-            ]
-        arrays += (None, env) if priority is None else (env,)
+                leaves = [x if isinstance(x, np.ndarray) else np.array(x) for x in leaves]
+        if where is None:
+            where = np.ones(tuple(axes.values()), bool)
+        if isinstance(priority, np.ndarray):
+            priority = priority.astype(self.rules.priority_dtype)
         kind = None if stays or has_time else f"add {priority is None} {where.shape} {env is None}"
-        return Steps(self.spec, kind, rows, arrays)
+        return Steps(self.spec, kind, axes.get("time"), [*leaves, where, priority, env])
 
-    def _stays_on_device(self, arrays: list[Any], rows: int | None) -> bool:
+    def _stays_on_device(self, arrays: list[Any], has_time: bool) -> bool:
         if not (self.keeps_on_device and is_on_device(arrays)):
             return False
-        if rows is not None and len(self.lengths) < _EXACT_LENGTHS:
-            self.lengths.add(rows)
-        return rows is None or rows in self.lengths or not all(map(_can_come_to_host, arrays))
+        if not (has_time and np.ndim(arrays[0]) and all(map(_can_come_to_host, arrays))):
+            return True
+        if len(self.lengths) < _EXACT_LENGTHS:
+            self.lengths.add(len(arrays[0]))
+        return len(arrays[0]) in self.lengths
 
-    def _stored(self, has_where: bool) -> list[tuple[str, Any]]:
-        """The name and dtype of each array of a write, in their order."""
-        leaves = [(name, leaf.dtype) for name, leaf in self.rules.leaves.items()]
-        where = [("where", np.dtype(bool))] if has_where else []
-        return [*leaves, *where, ("priority", self.rules.priority_dtype)]
-
-    def _like(self, given: list[Any], types: list[Any], steps: Steps, has_where: bool) -> _Passed:
+    def _like(
+        self, given: list[Any], types: list[object], steps: Steps, has_where: bool
+    ) -> _Passed:
         arrays = [*map(np.asarray, given)]
-        casts = [
-            (position, name, dtype)
-            for position, (name, dtype) in enumerate(self._stored(has_where)[: len(arrays)])
-            if arrays[position].dtype != dtype
+        stored = [(name, leaf.dtype) for name, leaf in self.rules.leaves.items()]
+        stored += [("where", np.dtype(bool))] * has_where + [
+            ("priority", self.rules.priority_dtype)
         ]
-        everywhere = np.ones(steps.where.shape, bool)
+        conversions = [
+            (position, casts.conversion(name, array.dtype, dtype))
+            for position, (array, (name, dtype)) in enumerate(zip(arrays, stored, strict=False))
+            if array.dtype != dtype
+        ]
         is_numpy = all(type(array) is np.ndarray for array in given)
-        flags = [n for n, _, to in casts if to.kind == "b" and arrays[n].dtype.kind not in "iu"]
-        layouts = [*map(_SHAPE_AND_DTYPE, arrays)]
-        return _Passed(types, is_numpy, layouts, casts, flags, steps.kind, everywhere)
+        layouts, everywhere = [*map(_SHAPE_AND_DTYPE, arrays)], np.ones(steps.where.shape, bool)
+        return _Passed(types, is_numpy, layouts, conversions, steps.kind, everywhere)
 
 
-def _has_nan(array: Any) -> bool:
-    return (number := array.item()) != number if array.size == 1 else checks.has_nan(array)
+def _amounts(priority: Numbers) -> Any:
+    amounts = checks.amounts(priority)
+    return numeric(amounts if isinstance(amounts, jax.Array) else np.asarray(amounts), "priority")
 
 
-def _flags_on_host(steps: PyTree, where: Any) -> tuple[PyTree, Any]:
-    if isinstance(steps, Transition):
-        terminated, truncated = jax.tree.map(np.asarray, steps[4:6])
-        steps = steps._replace(terminated=terminated, truncated=truncated)
-    return steps, np.asarray(where)
-
-
-def _per_step(name: str, value: Any) -> Any:
-    return checks.numeric(value if isinstance(value, jax.Array) else np.asarray(value), name)
-
-
-def _as_numpy(array: Any, dtype: Any) -> Any:
+def _as_numpy(array: Any, dtype: DType) -> Any:
     return None if array is None else np.asarray(array, dtype)
 
 
-def _plain(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+def _on_host(leaf: Any) -> Any:
+    """Random keys stay as they are, since NumPy has no type for them."""
+    is_movable = (
+        isinstance(leaf, jax.Array) and leaf.is_fully_addressable and not is_key(leaf.dtype)
+    )
+    return np.asarray(leaf) if is_movable else leaf
 
 
-def _can_come_to_host(array: Any) -> bool:
+def _can_come_to_host(array: object) -> bool:
     return not isinstance(array, jax.Array) or array.is_fully_addressable
-
-
-def _cast(name: str, array: Any, dtype: Any) -> Any:
-    """A NumPy array here is already a copy. A JAX array is copied, as its owner may donate it."""
-    is_done = isinstance(array, np.ndarray) and array.dtype == dtype
-    return array if is_done else narrow(name, np.asarray(array), dtype)

@@ -8,24 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxreplay._buffer import inspection, reading, stats, writing
-from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.operation import as_arrays
+from jaxreplay._buffer import reading, stats, writing
+from jaxreplay._buffer.operation import as_arrays, engine_of
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.settings import check_part, whole
-from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.settings import check_part, whole_number
+from jaxreplay._ring.spec import Spec, numeric
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats
 from jaxreplay._samplers.uniform import Uniform
-from jaxreplay._util.warn import warn
-from jaxreplay._views.base import View
-from jaxreplay._views.several import Views, as_view, selects
+from jaxreplay._util.messages import warn
+from jaxreplay._views.base import View, check_suits
+from jaxreplay._views.select import Views, as_view, selects
 
 BatchSize = float | tuple[int, ...]
+Overrides = dict[str, Any]  # a view or a sampler for one call, by those names
 ViewChoice = View | Views | EllipsisType | None
 
 
@@ -39,8 +39,8 @@ class Methods:
             >>> print(buffer.size(state))
             0
         """
-        state: State = _init(self, as_example(example))
-        warn_of_view(engine_of(self).parts.view, state)
+        state = empty_state(self, example)
+        warn_of_view(engine_of(self).parts.view, state.layout.value.spec)
         return state
 
     def add(
@@ -133,7 +133,7 @@ class Methods:
         key = checks.key(key, "sample(state, key, batch_size)")
         shape, changes = checks.batch_shape(batch_size, beta), overrides(view, sampler)
         batch = draw(self, state, key, shape, beta, changes)
-        warn_of_view(changes.get("view"), state)
+        warn_of_view(changes.get("view"), state.layout.value.spec)
         if state.layout.value.devices is None:
             return batch
         return batch._replace(index=dataclasses.replace(batch.index, drawn=shape))
@@ -247,7 +247,7 @@ class Methods:
             >>> print(summary["size"], summary["drawable"])
             3 2
         """
-        return inspection.summary(self, state)
+        return stats.summary(self, state)
 
     def inspect(self, state: State, index: Index) -> dict[str, Array]:
         """Returns what the buffer knows of these steps, as a dict of arrays shaped like the index.
@@ -267,7 +267,7 @@ class Methods:
             >>> print(found["probability"].round(2), found["age"])
             [0.25 0.75 0.  ] [ 1  0 -1]
         """
-        return inspection.inspect(self, state, index)
+        return stats.inspect(self, state, index)
 
     def locate(self, state: State, position: Numbers, env: Numbers | None = None) -> Index:
         """Find steps by their position.
@@ -326,7 +326,7 @@ class Methods:
         """
         key = None if key is None else checks.key(key, "read(..., key=)")
         batch: Batch = reading.read(self, state, index, key, changes=(changes := overrides(view)))
-        warn_of_view(changes.get("view"), state)
+        warn_of_view(changes.get("view"), state.layout.value.spec)
         return batch
 
     def rewrite(
@@ -366,7 +366,7 @@ class Methods:
             >>> print(steps, buffer.size(state))
             [2 3 4] 1
         """
-        return writing.pop(self, state, length=whole("length", length, 1, MOST))
+        return writing.pop(self, state, length=whole_number("length", length, 1, MOST))
 
     def can_add(self, state: State, time: ArrayLike = 1) -> Array:
         """Returns whether `time` more steps fit in every ring without any leaving.
@@ -386,9 +386,9 @@ def _rings(buffer: Methods, env: Numbers) -> Any:
     return checks.rings(env, engine_of(buffer).parts.envs)
 
 
-def overrides(view: ViewChoice, sampler: Uniform | None = None) -> dict[str, Any]:
+def overrides(view: ViewChoice, sampler: Uniform | None = None) -> Overrides:
     """The parts that one call uses in place of the buffer's, checked."""
-    given: dict[str, Any] = {}
+    given: Overrides = {}
     if not isinstance(view, EllipsisType):
         given["view"] = as_view(view)
     if sampler is not None:
@@ -404,7 +404,7 @@ def draw(
     key: Any,
     shape: tuple[int, ...],
     beta: Any,
-    given: dict[str, Any],
+    given: Overrides,
 ) -> Batch:
     """`sample`, for checked arguments and the `overrides` that were `given`."""
     changes = dict(given)
@@ -412,19 +412,25 @@ def draw(
     return reading.sample(buffer, state, key, beta, sampler, changes=changes, shape=shape)
 
 
-def warn_of_view(view: View | None, state: State) -> None:
-    for sentence in view.doubts(state.layout.value.spec.step).values() if view else ():
+def warn_of_view(view: View | None, spec: Spec) -> None:
+    for sentence in check_suits(view, spec.step).values():
         warn(sentence)
 
 
 def as_example(example: PyTree) -> PyTree:
-    return jax.tree.map(checks.detached, checks.numeric(example, "example"))
+    return jax.tree.map(checks.detached, numeric(example, "example"))
 
 
 def spec_of(buffer: Methods, example: PyTree) -> Spec:
     """What `init` would make of an example. This takes no memory, and gives no warning."""
     spec: Spec = jax.eval_shape(_init, buffer, as_example(example)).layout.value.spec
+    check_suits(engine_of(buffer).parts.view, spec.step)
     return spec
+
+
+def empty_state(buffer: Methods, example: PyTree) -> State:
+    """`init`, without asking whether the view suits the steps. What was saved must always open."""
+    return _init(buffer, as_example(example))
 
 
 @jax.jit

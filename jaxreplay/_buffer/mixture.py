@@ -12,20 +12,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.engine import engine_of
 from jaxreplay._buffer.methods import BatchSize
-from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._buffer.spread import Spread
+from jaxreplay._buffer.operation import engine_of
+from jaxreplay._buffer.sharded import Sharded, Spread
 from jaxreplay._ops.arrays import NOWHERE, expand
 from jaxreplay._ops.compat import without_explicit_axes
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers, detached
 from jaxreplay._ring.index import Index
+from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.settings import check_range
-from jaxreplay._ring.spec import named_leaves
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch, Scalar
-from jaxreplay._util.warn import warn
 
 
 @jax.tree_util.register_pytree_node_class
@@ -40,7 +38,7 @@ class Mixture:
     Attributes:
         buffers: A dict of `Buffer`s or `Sharded` buffers.
         shares: A dict of Python numbers with the same keys. Row counts follow their proportions,
-            by largest remainder.
+            by largest remainder. If that leaves a member with no row, each row's member is random.
 
     Examples:
         >>> buffer = jxr.Buffer(4, sampler=jxr.Prioritized())
@@ -104,16 +102,12 @@ class Mixture:
         key = checks.key(key, "sample(states, key, batch_size)")
         shape = checks.batch_shape(batch_size, beta)
         states = self._check_keys("states", states)
+        counts = _row_counts(list(self.shares.values()), shape[-1])
+        if shares is None and np.count_nonzero(counts) < np.count_nonzero([*self.shares.values()]):
+            shares = self.shares  # or a member whose share rounds to no row would never be drawn
         if shares is not None:
             shares = _checked(self._check_keys("shares", shares))
             return _sample_by_chance(self, states, key, detached(beta), shares, shape)
-        counts = _row_counts(list(self.shares.values()), shape[-1])
-        for (name, share), rows in zip(self.shares.items(), counts, strict=True):
-            if share and not rows:
-                warn(
-                    f"{name!r} gets no row of a batch of {shape[-1]}, so it is never drawn. Pass "
-                    "the shares to sample(..., shares=), which draws each row's member at random."
-                )
         return _sample(self, states, key, detached(beta), shape, tuple(counts))
 
     def update_priorities(
@@ -204,7 +198,7 @@ def _row_counts(shares: list[float], rows: int) -> list[int]:
 @functools.partial(jax.jit, static_argnums=(4, 5))
 def _sample(
     mixture: Mixture,
-    states: Any,
+    states: Mapping[Any, State],
     key: Array,
     beta: Any,
     shape: tuple[int, ...],
@@ -227,7 +221,12 @@ def _sample(
 
 @functools.partial(jax.jit, static_argnums=5)
 def _sample_by_chance(
-    mixture: Mixture, states: Any, key: Array, beta: Any, shares: Any, shape: tuple[int, ...]
+    mixture: Mixture,
+    states: Mapping[Any, State],
+    key: Array,
+    beta: Any,
+    shares: Any,
+    shape: tuple[int, ...],
 ) -> Batch:
     batches = {
         name: buffer.sample(states[name], jax.random.fold_in(key, number), shape, beta)
@@ -312,7 +311,9 @@ def _alike(batches: dict[Any, Batch], lead: int) -> list[Batch]:
 
 
 @jax.jit
-def _update(mixture: Mixture, states: Any, index: Index, priority: Array) -> dict[Any, State]:
+def _update(
+    mixture: Mixture, states: Mapping[Any, State], index: Index, priority: Array
+) -> dict[Any, State]:
     own, source = dataclasses.replace(index, source=None), mixture.source(index)
     return {
         name: buffer.update_priorities(states[name], own, priority, where=source == number)

@@ -1,28 +1,77 @@
-"""An operation is declared once, and `Buffer`, `Sharded` and `Stateful` all run it from that."""
+"""An operation is declared once, and `Buffer`, `Sharded` and `Stateful` all run it from that.
+
+A buffer's *engine* takes a call to the function that does its work for one shard.
+"""
 
 import dataclasses
+import enum
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._buffer.engine import Call, Split, engine_of
+from jaxreplay._buffer.parts import Parts
+from jaxreplay._ops.compat import without_explicit_axes
 from jaxreplay._ring import checks
 from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.state import State
+from jaxreplay._ring.types import PyTree
+
+
+class Split(enum.Enum):
+    """How an argument or a result is divided among the shards. A `State` always is."""
+
+    NOT = enum.auto()  # the same on every shard
+    ENV = enum.auto()  # [num_envs, ...]
+    TIME_ENV = enum.auto()  # [time, num_envs, ...]
+    ROWS = enum.auto()  # an index, and arrays shaped like it; results are shaped like it too
+    DRAWN = enum.auto()  # a key, with which each shard draws its share of a batch
+
+
+class Call(NamedTuple):
+    """What an engine needs to know of a function, to run it on any number of shards."""
+
+    function: Callable[..., Any]  # (parts, state, *arguments, **static), for one shard
+    takes: Split  # how the arguments are divided
+    gives: Any  # how the results are joined: `State`, a `Split` or a tuple of those
+    undivided: int  # how many of the last arguments every shard gets undivided
+    static: dict[str, Any]
+    drawn: tuple[int, ...] | None = None  # of the index, if it takes one
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Runs calls on a buffer of one shard."""
+
+    parts: Parts
+
+    def init(self, function: Callable[[Parts, PyTree], State], example: PyTree) -> State:
+        return without_explicit_axes(function, self.parts, example)
+
+    def run(self, call: Call, state: State, *arguments: Any) -> Any:
+        self.parts.check(state)
+        function = functools.partial(call.function, **call.static)
+        return without_explicit_axes(function, self.parts, state, *arguments)
+
+
+@functools.singledispatch
+def engine_of(buffer: Any) -> Engine:
+    fix = " Pass its .buffer." if hasattr(buffer, "buffer") else ""
+    raise TypeError(
+        f"buffer must be a jaxreplay.Buffer or Sharded, got a {type(buffer).__name__}.{fix}"
+    )
+
 
 # An argument is checked by its name. One that is not listed is only copied.
-_CHECKS: dict[str, Callable[[Spec, Any], Any]] = {
-    "step": lambda spec, step: spec.from_host(checks.numeric(step)),
-    "steps": lambda spec, steps: spec.from_host(checks.numeric(steps)),
-    "values": lambda spec, values: spec.from_host(checks.numeric(values, "values")),
-    "index": lambda _, index: checks.index(index),
-    "where": lambda _, where: checks.flags(where),
-    **dict.fromkeys(("priority", "min_size", "time"), lambda _, x: checks.amounts(x)),
-    **dict.fromkeys(("position", "env"), lambda _, x: checks.places(x)),
+_STEPS = {"step": "step", "steps": "step", "values": "values"}  # and what an error calls it
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "index": checks.index,
+    "where": checks.flags,
+    **dict.fromkeys(("priority", "min_size", "time"), checks.amounts),
+    **dict.fromkeys(("position", "env"), checks.places),
 }
 
 
@@ -65,11 +114,11 @@ class Operation:
     def checked(self, spec: Spec, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments, checked and copied, so that the caller may reuse its own at once."""
         named = {
-            name: _CHECKS[name](spec, value) if name in _CHECKS else checks.detached(value)
+            name: value if name in _STEPS else _CHECKS.get(name, checks.detached)(value)
             for name, value in zip(self.names, arguments, strict=True)
         }
-        if "where" in named:
-            checks.known_flags(named.get("step", named.get("steps")), named["where"])
+        for name in named.keys() & _STEPS:
+            named[name] = spec.converted(named[name], named["where"], _STEPS[name])
         return tuple(named.values())
 
     def _run(self, buffer: Any, state: State, arguments: Any, changes: Any, **static: Any) -> Any:

@@ -12,7 +12,7 @@ from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import State
 from jaxreplay._samplers.base import Sampler
 from jaxreplay._storage.base import Storage
-from jaxreplay._util.warn import warn
+from jaxreplay._util.messages import warn
 from jaxreplay._views.base import View
 
 
@@ -49,7 +49,7 @@ class Parts:
         return names + ["track_episodes=True"] * self.track_episodes
 
     @property
-    def maker(self) -> str:
+    def description(self) -> str:
         """The settings that shape a state, in words. A state fits a buffer if theirs are equal."""
         rules = f"delay={self.delay}" + f", {self.starts}" * (self.starts != Starts())
         parts = f"{describe(self.sampler)}, {describe(self.storage)}"
@@ -96,10 +96,10 @@ class Parts:
             raise TypeError("This state belongs to a Sharded buffer. Call that one's methods.")
         if state.ring.head.ndim > 1:
             raise ValueError("This state is a stack of states. Call the method under jax.vmap.")
-        if layout.maker != self.maker:
+        if layout.description != self.description:
             raise ValueError(
-                f"This state was made for {layout.maker}, but this Buffer has {self.maker}. "
-                "Use the Buffer that made it."
+                f"This state was made for {layout.description}, but this Buffer has "
+                f"{self.description}. Use the Buffer that made it."
             )
         if self.episodic:
             check_tracked(state, self.episodic[0])

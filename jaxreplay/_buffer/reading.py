@@ -6,18 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._buffer.engine import Split
-from jaxreplay._buffer.operation import operation
+from jaxreplay._buffer.operation import Split, operation
 from jaxreplay._buffer.parts import Parts, check_tracked
-from jaxreplay._ops.arrays import NOWHERE, after, nonzero, take, zero_unless
+from jaxreplay._ops.arrays import NOWHERE, after, as_divisor, take, zero_unless
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.search import split_rank
 from jaxreplay._ring import checks
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.ring import Ring
+from jaxreplay._ring.ring import Ring, Window
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Transition
-from jaxreplay._ring.window import Window
 from jaxreplay._samplers.base import Draw, Sampler
 from jaxreplay._storage.base import Storage
 
@@ -27,7 +25,7 @@ def stored(parts: Parts, state: State, slot: Array) -> PyTree:
 
 
 @jax.jit  # a view reads many times, but this is traced only once
-def _read(storage: Storage, held: Any, ring: Ring, slot: Array) -> PyTree:
+def _read(storage: Storage, held: PyTree, ring: Ring, slot: Array) -> PyTree:
     return storage.read(held, ring, slot)
 
 
@@ -146,7 +144,7 @@ def _share(parts: Parts, state: State, draw: Draw) -> Array | float:
         return 1.0
     mass = parts.drawable(state).counts.sum() if draw.total is None else draw.total
     mass = mass.astype(jnp.float32)
-    return parts.peers.count * mass / nonzero(parts.peers.sum(mass))
+    return parts.peers.count * mass / as_divisor(parts.peers.sum(mass))
 
 
 def _rows(

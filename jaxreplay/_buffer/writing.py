@@ -5,23 +5,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._buffer import reading
-from jaxreplay._buffer.engine import Split
-from jaxreplay._buffer.operation import operation
+from jaxreplay._buffer.operation import Split, operation
 from jaxreplay._buffer.parts import Parts
 from jaxreplay._ops.arrays import NOWHERE, after, count, last_of_each, once
-from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.dtypes import Counter
 from jaxreplay._ops.static import static
 from jaxreplay._ring import checks
 from jaxreplay._ring.drawable import Change, Drawable
-from jaxreplay._ring.flags import FLAGS, check_episodic, ends
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.state import Layout, State
-from jaxreplay._ring.types import Array, PyTree, Transition
-from jaxreplay._samplers.base import Update
-from jaxreplay._samplers.weights import magnitude
+from jaxreplay._ring.types import FLAGS, Array, PyTree, Transition, check_episodic, ends
+from jaxreplay._samplers.base import Sampler, Update, magnitude
 
 Given = Array | None
 _NONFINITE, _STALE = 1, 2  # why a priority was dropped
@@ -40,11 +37,11 @@ def init(parts: Parts, example: PyTree) -> State:
     for user in episodic + [type(parts.storage).__name__] * parts.storage.needs_episodes:
         check_episodic(spec.step, user)
     if parts.hindsight is not None:
-        parts.hindsight.check(spec.unpack(spec.zeros()))
+        parts.hindsight.check(spec.example())
     ring = Ring.empty(parts.envs, parts.length, bool(episodic))
     drawable = Drawable.empty(ring, parts.delay, parts.starts, parts.peers)
     return State(
-        static(Layout(spec, parts.maker)),
+        static(Layout(spec, parts.description)),
         ring,
         drawable.places,
         drawable.queue,
@@ -212,6 +209,12 @@ def rewrite(parts: Parts, state: State, index: Index, values: PyTree, where: Giv
     values = {name: x.reshape(slot.size, *x.shape[slot.ndim :]) for name, x in values.items()}
     slot = after(last_of_each(slot.ravel()), values)
     return state._replace(storage=parts.storage.rewrite(state.storage, slot, values))
+
+
+@operation(gives=State)
+def retuned(parts: Parts, state: State, old: Sampler) -> State:
+    """The state, after the sampler has taken the place of the `old` one. It reads all slots."""
+    return state._replace(sampler=parts.sampler.retuned(state.sampler, parts.drawable(state), old))
 
 
 def _with(state: State, drawable: Drawable) -> State:

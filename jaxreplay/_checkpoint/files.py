@@ -1,21 +1,22 @@
 """The data files of a checkpoint. The manifest has an entry for each: its name, size and CRC-32."""
 
-import contextlib
+import importlib.util
 import io
 import math
-import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxreplay._util.extras import require
+from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._util.messages import require
 
-Entry = dict[str, Any]
+Manifest: TypeAlias = dict[str, Any]  # JSON, as docs/format.md describes it
+Entry: TypeAlias = dict[str, Any]  # a part of a manifest
 
 _NAME = re.compile(r"jaxreplay-data-\d+/\w[\w.-]*")
 _PROBE = 2**17  # bytes that are compressed on trial
@@ -26,14 +27,14 @@ class UnreadableError(Exception):
     """A file is not as it was written."""
 
 
-def inside(path: Path, name: Any) -> Path:
+def inside(path: Path, name: object) -> Path:
     """The file that a manifest names, which must lie in one of the checkpoint's own folders."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise UnreadableError(f"its manifest names {name!r}, which is no file of a checkpoint")
     return path / name
 
 
-def named_in(manifest: Any) -> Iterator[Entry]:
+def named_in(manifest: object) -> Iterator[Entry]:
     if isinstance(manifest, dict) and "file" in manifest and "crc32" in manifest:
         yield manifest
     elif isinstance(manifest, dict | list):
@@ -41,15 +42,11 @@ def named_in(manifest: Any) -> Iterator[Entry]:
             yield from named_in(value)
 
 
-def write(file: Path, pieces: Iterable[Any]) -> Entry:
+def write(file: Path, pieces: Iterable[bytes | memoryview]) -> Entry:
     crc = size = 0
     with file.open("xb") as out:
         for piece in pieces:
             crc, size = zlib.crc32(piece, crc), size + out.write(piece)
-        out.flush()
-        with contextlib.suppress(AttributeError, OSError):  # a hint, which only Linux takes
-            # The disk then works while the next file is made, and the sync has little left to do.
-            os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     return {"file": f"{file.parent.name}/{file.name}", "bytes": size, "crc32": crc}
 
 
@@ -62,11 +59,6 @@ def opened(path: Path, entry: Entry) -> io.BufferedReader:
         raise UnreadableError(f"{entry['file']} is missing") from error
 
 
-def check_sizes(path: Path, manifest: dict[str, Any]) -> None:
-    for entry in named_in(manifest):
-        opened(path, entry).close()
-
-
 def read(path: Path, entry: Entry) -> memoryview:
     """A file's bytes, once they have passed their checksum."""
     with opened(path, entry) as file:
@@ -76,14 +68,16 @@ def read(path: Path, entry: Entry) -> memoryview:
     return data
 
 
-def write_arrays(folder: Path, stem: str, arrays: Sequence[Any]) -> Entry:
+def write_arrays(folder: Path, stem: str, arrays: Sequence[HostArray]) -> Entry:
     """Write arrays as `.npy` files end to end, and compress the whole if that is worth it."""
-    zstd, pieces = require("zstandard", "checkpoint"), []
+    pieces: list[bytes | memoryview] = []
     for array in arrays:
         array, header = np.asarray(array, order="C"), io.BytesIO()
         npy.write_array_header_1_0(header, npy.header_data_from_array_1_0(array))
         pieces += [header.getvalue(), array.reshape(-1).view(np.uint8).data]
-    codec, largest = zstd.ZstdCompressor(1), max(pieces, key=len)
+    if not importlib.util.find_spec("zstandard"):  # hours into a run, a save must not fail for this
+        return write(folder / f"{stem}.npy", pieces)
+    codec, largest = require("zstandard", "checkpoint").ZstdCompressor(1), max(pieces, key=len)
     probe = largest[max(len(largest) - _PROBE, 0) // 2 :][:_PROBE]
     if len(codec.compress(probe)) * _WORTH > len(probe):
         return write(folder / f"{stem}.npy", pieces)
@@ -91,7 +85,7 @@ def write_arrays(folder: Path, stem: str, arrays: Sequence[Any]) -> Entry:
     return write(folder / f"{stem}.npy.zst", [*map(stream.compress, pieces), stream.flush()])
 
 
-def read_arrays(path: Path, entry: Entry) -> list[Any]:
+def read_arrays(path: Path, entry: Entry) -> list[HostArray]:
     """Views of the file's bytes. `np.load` would copy them again."""
     data, arrays = read(path, entry), []
     if entry["file"].endswith(".zst"):

@@ -10,14 +10,15 @@ import json
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxreplay._checkpoint import files
+from jaxreplay._checkpoint.files import Manifest
 from jaxreplay._checkpoint.processes import on_first, together
-from jaxreplay._util.extras import require
+from jaxreplay._util.messages import require
 from jaxreplay._util.version import __version__
 
 FORMAT = 3
@@ -40,12 +41,10 @@ def damaged(path: Path, cause: str) -> ValueError:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Wait until no other save runs in `path`, and keep all others waiting."""
-    # A soft lock is only a file, which a killed job would leave behind for ever.
-    lock = require("filelock", "checkpoint").FileLock(path / _LOCK, fallback_to_soft=False)
 
     def take() -> None:
         try:
-            held.enter_context(lock)
+            held.enter_context(_lock(path / _LOCK))
         except (NotImplementedError, OSError) as error:
             if isinstance(error, OSError) and error.errno not in _UNSUPPORTED:
                 raise
@@ -58,6 +57,24 @@ def locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         on_first(take)
         yield
+
+
+@contextlib.contextmanager
+def _lock(file: Path) -> Iterator[None]:
+    """On POSIX it needs no package, which a first save would find missing hours into a run."""
+    if sys.platform == "win32":
+        # A soft lock is only a file, which a killed job would leave behind for ever.
+        with require("filelock", "checkpoint").FileLock(file, fallback_to_soft=False):
+            yield
+        return
+    import fcntl
+
+    with file.open("ab") as opened:
+        fcntl.flock(opened, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(opened, fcntl.LOCK_UN)  # closing is not enough after a fork
 
 
 @contextlib.contextmanager
@@ -82,7 +99,7 @@ def sync(generation: Path) -> None:
     _sync(*generation.iterdir(), generation)
 
 
-def commit(generation: Path, manifest: dict[str, Any]) -> None:
+def commit(generation: Path, manifest: Manifest) -> None:
     """Once the data is synced: switch to the new manifest, and only then remove the old data."""
     path, manifest = generation.parent, {"format": FORMAT, "version": __version__} | manifest
 
@@ -163,6 +180,10 @@ def _sync_on_posix(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        # The system drops only what is synced. The check that follows then reads the disk.
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     except OSError as error:  # some mounted buckets cannot sync a folder, and need not
         if error.errno not in _UNSUPPORTED or not path.is_dir():
             raise
@@ -170,7 +191,7 @@ def _sync_on_posix(path: Path) -> None:
         os.close(descriptor)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     try:
         manifest = json.loads((path / _MANIFEST).read_bytes())
         newer = manifest["format"] > FORMAT
@@ -191,5 +212,5 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _crc(manifest: dict[str, Any]) -> int:
+def _crc(manifest: Manifest) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

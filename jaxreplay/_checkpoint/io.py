@@ -9,26 +9,37 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxreplay._buffer.buffer import Buffer
 from jaxreplay._buffer.methods import spec_of
 from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._checkpoint import blocks, files, folder, logical, manifest, old_blocks, tables
+from jaxreplay._checkpoint import (
+    blocks,
+    files,
+    folder,
+    logical,
+    manifest,
+    old_blocks,
+    tables,
+    validation,
+)
+from jaxreplay._checkpoint.files import Entry, Manifest
+from jaxreplay._checkpoint.logical import PerShard
 from jaxreplay._checkpoint.packs import Packs
-from jaxreplay._checkpoint.per_shard import PerShard
 from jaxreplay._checkpoint.processes import gathered, on_first, together
 from jaxreplay._offload.runs import Frame
 from jaxreplay._ring import checks
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree
-from jaxreplay._util.progress import shown
+from jaxreplay._util.messages import shown
 from jaxreplay._util.signals import SignalsHeld
 
 T = TypeVar("T")
 
 
 def save(path: str | os.PathLike[str], buffer: Buffer | Sharded, state: State) -> None:
-    """Write a checkpoint to the folder `path`, and return nothing. Needs the `checkpoint` extra.
+    """Write a checkpoint to the folder `path`, and return nothing.
 
     If it returns, the checkpoint loads: an existing one is replaced only once the new one has
     been read back and is on the disk. No other folder is ever replaced. A second save to the
@@ -57,7 +68,8 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
     Args:
         path: A folder that `save` or `Stateful.save` wrote.
         buffer: The `Buffer` or `Sharded` that will use the state.
-        example: As for `init`. It must match the saved one exactly, also in dtypes.
+        example: As for `init`. It must match the saved one, also in dtypes. Only a reward or a
+            flag that was saved with the shape `[1]` may be a scalar, and the reverse.
 
     Returns:
         A state, or a stack of states if one was saved.
@@ -69,7 +81,7 @@ def load(path: str | os.PathLike[str], buffer: Buffer | Sharded, example: PyTree
         1
     """
 
-    def restore(path: Path, saved: dict[str, Any]) -> State:
+    def restore(path: Path, saved: Manifest) -> State:
         run = PerShard(buffer, tuple(saved["stack"]))
         about = manifest.describe(run.parts, spec_of(buffer, example))
         return source(path, manifest.matched(path, saved, about)).restore(run, example)
@@ -81,7 +93,7 @@ def write(
     path: str | os.PathLike[str],
     buffer: Buffer | Sharded,
     state: State,
-    more: Callable[[Path], dict[str, Any]] = lambda generation: {},
+    more: Callable[[Path, Manifest], Manifest] = lambda generation, written: {},
 ) -> None:
     """`more` may write further files into the new folder, and returns its part of the manifest."""
     path, run = folder.resolve(path), PerShard(buffer, _stack_of(state))
@@ -94,7 +106,7 @@ def write(
                 _write_table(run, state, generation, number, name, cut)
                 for number, (name, cut) in enumerate(cuts.items())
             ]
-            about |= more(generation)
+            about |= more(generation, about)
             new = [x for x in files.named_in(about) if (path / x["file"]).parent == generation]
             together(lambda: folder.sync(generation))
             on_first(lambda: [len(files.read(path, entry)) for entry in new])
@@ -105,12 +117,13 @@ def write(
         folder.commit(generation, about)
 
 
-def read(path: str | os.PathLike[str], restore: Callable[[Path, dict[str, Any]], T]) -> T:
+def read(path: str | os.PathLike[str], restore: Callable[[Path, Manifest], T]) -> T:
     """Returns `restore(path, manifest)`, and tries it again if a save took its files away."""
     path = folder.resolve(path)
 
-    def attempt(saved: dict[str, Any]) -> T:
+    def attempt(saved: Manifest) -> T:
         try:
+            validation.check(path, saved)
             return restore(path, saved)
         except files.UnreadableError as error:
             raise folder.damaged(path, str(error)) from error
@@ -128,7 +141,7 @@ def read(path: str | os.PathLike[str], restore: Callable[[Path, dict[str, Any]],
 
 
 def source(
-    path: Path, saved: dict[str, Any], with_frames: bool = True, label: str | None = None
+    path: Path, saved: Manifest, with_frames: bool = True, label: str | None = None
 ) -> tables.Source:
     """A checkpoint's tables. Without `with_frames`, offloaded columns keep their numbers.
 
@@ -141,7 +154,7 @@ def source(
         read_block = functools.partial(old_blocks.read, path, saved["data"])
 
     def each_block(
-        table: dict[str, Any], names: list[str], sharding: Any
+        table: Entry, names: list[str], sharding: Sharding | None
     ) -> Iterator[tables.Block]:
         wanted = [theirs.get(name, name) for name in names]
         shape = (*np.shape(saved["sizes"]), table["rows"])
@@ -155,6 +168,9 @@ def source(
             }
             if any(column.shape[: len(shape)] != shape for column in block.values()):
                 raise files.UnreadableError(f"the blocks of {table['name']!r} are not {shape}")
+            for name, inner in saved.get("reshaped", {}).items():
+                if name in block and block[name].shape != shape + inner:
+                    block[name] = block[name].reshape(shape + inner)
             yield tables.ages(table["rows"], number), block
 
     found: dict[str, tables.Table] = {
@@ -180,8 +196,8 @@ def _stack_of(state: State) -> tuple[int, ...]:
 
 def _write_table(
     run: PerShard, state: State, generation: Path, number: int, name: str, cut: tables.Cut
-) -> dict[str, Any]:
-    def gather(block: int) -> Any:
+) -> Entry:
+    def gather(block: int) -> PyTree:
         ages = block * cut.rows + tables.ages(cut.gathered, 0)
         return run(logical.read, table=name)(state, None, ages)
 

@@ -5,22 +5,24 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 
-from jaxreplay._checkpoint.files import UnreadableError, inside
+from jaxreplay._checkpoint.files import Entry, UnreadableError, inside
 from jaxreplay._ops.compat import require_recent
 from jaxreplay._ops.dtypes import bits
 from jaxreplay._ring.saved import Columns
 from jaxreplay._ring.types import Array
-from jaxreplay._util.extras import require
+from jaxreplay._util.messages import require
 
 
-def read(path: Path, data: str, entry: dict[str, Any], names: list[str], sharding: Any) -> Columns:
+def read(
+    path: Path, data: str, entry: Entry, names: list[str], sharding: Sharding | None
+) -> Columns:
     """Without a sharding the columns come as NumPy, so that they tie the state to no device."""
     require_recent("A checkpoint of format 1 or 2")
     ocp, name = require("orbax.checkpoint", "old-checkpoints"), f"{data}/{entry['folder']}"

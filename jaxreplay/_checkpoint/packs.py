@@ -7,13 +7,14 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreplay._checkpoint import files
 from jaxreplay._offload import runs
-from jaxreplay._util.progress import shown
+from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._util.messages import shown
 
 PACK_BYTES = 2**24
 _LEAST_PACKS = 32  # so that rewriting the half-empty oldest one is a small share of the whole
@@ -24,13 +25,13 @@ class Packs(NamedTuple):
 
     path: Path
     entries: list[files.Entry]
-    keys: Any
-    pack: Any
-    offset: Any
-    length: Any
+    keys: HostArray
+    pack: HostArray
+    offset: HostArray
+    length: HostArray
 
     @classmethod
-    def open(cls, path: Path, saved: dict[str, Any]) -> "Packs":
+    def open(cls, path: Path, saved: files.Entry) -> "Packs":
         return cls(path, saved["packs"], *files.read_arrays(path, saved["index"]))
 
     def contents(self, label: str | None = None) -> Iterator[dict[int, bytes]]:
@@ -59,8 +60,8 @@ class Packs(NamedTuple):
 
 
 def write(
-    generation: Path, keys: Any, blob_of: Callable[[int], bytes], earlier: dict[str, Any] | None
-) -> dict[str, Any]:
+    generation: Path, keys: HostArray, blob_of: Callable[[int], bytes], earlier: files.Entry | None
+) -> files.Entry:
     """Write the runs with these sorted keys, but for those that the `earlier` save can supply."""
     pack, offset, length = (np.full(len(keys), -1, np.int32) for _ in range(3))
     entries: list[files.Entry] = []
@@ -89,7 +90,9 @@ def write(
     return {"index": index, "packs": entries}
 
 
-def _reusable(old: Packs, keys: Any) -> Iterator[tuple[files.Entry, Any, Any, Any]]:
+def _reusable(
+    old: Packs, keys: HostArray
+) -> Iterator[tuple[files.Entry, HostArray, HostArray, HostArray]]:
     """The files that are sound and at least half in use, and their runs' rows, offsets, lengths."""
     streams = old.keys >> runs.STREAM_BITS
     whole = np.flatnonzero(streams[:-1] == streams[1:])  # a stream's newest run may have grown

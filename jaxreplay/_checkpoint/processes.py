@@ -8,8 +8,6 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxreplay._ring.types import PyTree
-
 T = TypeVar("T")
 
 
@@ -40,9 +38,3 @@ def gathered(items: list[Any]) -> list[Any]:
     longest = multihost_utils.process_allgather(np.int32(len(text))).max()
     texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
     return [item for row in texts for item in json.loads(row.tobytes())]
-
-
-def to_host(tree: PyTree) -> PyTree:
-    if jax.process_count() > 1:
-        return multihost_utils.process_allgather(tree, tiled=True)
-    return jax.device_get(tree)

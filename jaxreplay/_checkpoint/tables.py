@@ -7,22 +7,24 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxreplay._checkpoint import logical, manifest
-from jaxreplay._checkpoint.per_shard import PerShard
-from jaxreplay._checkpoint.processes import to_host
+from jaxreplay._checkpoint.files import Manifest
+from jaxreplay._checkpoint.logical import PerShard
 from jaxreplay._offload import runs
-from jaxreplay._ops.dtypes import MOST
+from jaxreplay._ops.devices import to_host
+from jaxreplay._ops.dtypes import MOST, HostArray
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree
-from jaxreplay._util.warn import warn
+from jaxreplay._util.messages import warn
 
 BLOCK_BYTES = 2**24  # per device. A larger block would be fresh memory each time, which is slow.
 PADDING = MOST - 1  # an age that no row has
 
-Block = tuple[Any, dict[str, Any]]  # the ages of some rows, and their columns
+Block = tuple[HostArray, dict[str, Any]]  # the ages of some rows, and their columns
 # From a table's column names and a sharding, or `None` for NumPy, to its blocks, oldest first.
-Table = Callable[[list[str], Any], Iterator[Block]]
+Table = Callable[[list[str], Sharding | None], Iterator[Block]]
 
 
 class Cut(NamedTuple):
@@ -37,12 +39,12 @@ class Source(NamedTuple):
     """All that a state is made from."""
 
     name: str  # for a warning
-    counts: dict[str, Any]  # as in the manifest
+    counts: Manifest  # as in the manifest
     tables: Mapping[str, Table]
 
     @classmethod
     def of(cls, run: PerShard, state: State) -> "Source":
-        def blocks(table: str, cut: Cut, *_: Any) -> Iterator[Block]:
+        def blocks(table: str, cut: Cut, *_: object) -> Iterator[Block]:
             for mine in (ages(cut.rows, number) for number in reversed(range(cut.blocks))):
                 yield mine, jax.device_get(run(logical.read, table=table)(state, None, mine))
 
@@ -73,7 +75,7 @@ class Source(NamedTuple):
         return jax.block_until_ready(state)
 
 
-def counts(run: PerShard, state: State) -> dict[str, Any]:
+def counts(run: PerShard, state: State) -> Manifest:
     return manifest.from_counts(to_host(run(logical.counts)(state)))
 
 
@@ -86,7 +88,7 @@ def cuts(run: PerShard, state: State) -> dict[str, Cut]:
     return found
 
 
-def ages(rows: int, block: int) -> Any:
+def ages(rows: int, block: int) -> HostArray:
     return np.arange(block * rows, (block + 1) * rows, dtype=np.int32)
 
 
@@ -95,7 +97,7 @@ def with_frames(
 ) -> Table:
     """A table whose `columns` hold the numbers of frames, as one that holds the frames."""
 
-    def blocks(names: list[str], _: Any) -> Iterator[Block]:
+    def blocks(names: list[str], _: object) -> Iterator[Block]:
         for all_ages, block in table(names, None):
             envs = len(block[names[0]])
             rows, count, _ = _cut(len(all_ages), envs * sum(x.bytes for x in columns.values()))

@@ -1,26 +1,25 @@
 """`diagnose`: reads a buffer a block at a time, and says what is wrong with its data."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from jaxreplay._buffer import stats
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.parts import Parts
+from jaxreplay._buffer.reader import Reader, Spans
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._diagnose import faults, fingerprints
 from jaxreplay._diagnose.fingerprints import Fingerprints
+from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring import checks
-from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.state import State
-from jaxreplay._util.progress import shown
+from jaxreplay._views.base import BROADCASTS
 
-_BLOCK_STEPS, _BLOCK_BYTES = 4096, 2**22  # the most that a device reads at a time
+_BLOCK_STEPS, _BLOCK_BYTES = 4096, 2**22  # the most that is read at a time
 _SPAN = 2**16  # steps that are judged together
 
 
@@ -57,42 +56,28 @@ def diagnose(buffer: Buffer | Sharded, state: State) -> list[str]:
             for number in range(len(state.ring.head))
             for sentence in diagnose(buffer, jax.tree.map(operator.itemgetter(number), state))
         ]
-    return Examiner.of(buffer, state).everything()
+    return Examiner(Reader.of(buffer, state)).everything()
 
 
 class Examiner:
-    """The checks. `get(operation, *arguments)` runs an operation, and gives NumPy arrays."""
-
-    def __init__(self, parts: Parts, spec: Spec, get: Callable[..., Any]) -> None:
-        self.parts, self.spec, self.get = parts, spec, get
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.parts = reader, (parts := reader.parts)
         looks_around = parts.view is not None and parts.view.reach(parts.length) != (0, 0)
         self.reads_across = looks_around or parts.hindsight is not None or parts.track_episodes
 
-    @classmethod
-    def of(cls, buffer: Buffer | Sharded, state: State) -> "Examiner":
-        def get(operation: Any, *arguments: Any, **static: Any) -> Any:
-            return jax.device_get(operation(buffer, state, *arguments, **static))
-
-        return cls(engine_of(buffer).parts, state.layout.value.spec, get)
-
     def everything(self) -> list[str]:
-        example, view = self.spec.step, self.parts.view
-        found = self.faults(self._spans()) if fingerprints.can_be_faulty(example) else {}
-        shapes = view.doubts(example).get("shapes") if view else None
-        return [*filter(None, [*found.values(), shapes, self.shortfall(), self.drought()])]
-
-    def held(self) -> tuple[Any, Any]:
-        return self.get(fingerprints.held)
+        example, view = self.reader.spec.step, self.parts.view
+        found = self.faults(self._stretches()) if fingerprints.can_be_faulty(example) else {}
+        shapes = view.mistakes(example).get(BROADCASTS) if view else None
+        return [*filter(None, [*found.values(), shapes, self.shortfall(), self.why_no_draw()])]
 
     def blocks(
-        self, serials: Any, counts: Any, limit: float = math.inf, progress: bool = False
+        self, spans: Spans, most: float = math.inf, label: str | None = None
     ) -> Iterator[Fingerprints]:
-        """Read `counts` steps of each ring, from `serials` on. Each shard stops after `limit`."""
-        fit = max(min(_BLOCK_BYTES // self.spec.step_bytes, _BLOCK_STEPS), 1)
-        rows = min(fit, counts.shape[1] * self.parts.length)
-        firsts = range(0, int(min(counts.sum(1).max(), limit)), rows)
-        for first in shown(firsts, "diagnose" if progress else None):
-            yield self.get(fingerprints.of_steps, serials, counts, np.int32(first), rows=rows)
+        spec = self.reader.spec
+        rows = self.reader.rows_for(spec.step_bytes, _BLOCK_BYTES, _BLOCK_STEPS)
+        reduce = functools.partial(fingerprints.computed, spec)
+        return self.reader.blocks(spans, rows, None, most=most, reduce=reduce, label=label)
 
     def faults(self, spans: Iterable[Fingerprints]) -> dict[str, str]:
         """A sentence for each kind of fault in these steps."""
@@ -108,30 +93,30 @@ class Examiner:
         """Why the buffer holds less than its capacity, if its storage has run out of room."""
         if not self.parts.storage.can_evict:
             return None
-        figures = self.get(stats.crowding)
+        figures = self.reader.get(stats.crowding)
         return self.parts.storage.explain(figures, self.parts.length)
 
-    def drought(self) -> str | None:
+    def why_no_draw(self) -> str | None:
         """Why nothing can be drawn, if steps are held."""
-        parts, held = self.parts, self.held()[1]
-        if not held.any() or self.get(stats.has_mass):
+        parts, held = self.parts, self.reader.held().counts
+        if not held.any() or self.reader.get(stats.has_mass):
             return None
         if held.max() <= parts.delay:
             cause = (
                 f"delay={parts.delay} withholds each ring's newest {parts.delay} steps, and no "
                 "ring holds more. Add more steps, or lower the delay."
             )
-        elif self.get(stats.can_sample, 1):
+        elif self.reader.get(stats.can_sample, 1):
             cause = "every priority is 0. Give the sampler an epsilon above 0."
         else:
             cause = parts.sampler.waits_for(parts.starts, parts.length)
         return f"None of the {held.sum():,} steps held can be drawn, because {cause}"
 
-    def _spans(self) -> Iterator[Fingerprints]:
-        """All steps, in spans that are judged together. Each repeats the last block before it."""
-        oldest, sizes = self.held()
+    def _stretches(self) -> Iterator[Fingerprints]:
+        """All steps, in stretches that are judged together. Each repeats the block before it."""
+        oldest = (held := self.reader.held()).first
         blocks: list[Fingerprints] = []
-        for block in self.blocks(oldest, sizes, progress=True):
+        for block in self.blocks(held, label="diagnose"):
             if len(blocks) > 1 and (len(blocks) - 1) * len(block.env) >= _SPAN:
                 yield in_order(blocks, oldest)
                 del blocks[:-1]
@@ -140,15 +125,15 @@ class Examiner:
             yield in_order(blocks, oldest)
 
 
-def in_order(blocks: list[Fingerprints], oldest: Any) -> Fingerprints:
+def in_order(blocks: list[Fingerprints], oldest: HostArray) -> Fingerprints:
     """Ring after ring, oldest first. Of a step that was read twice, the later reading counts."""
     unplaced = (block._replace(position=None) for block in reversed(blocks))
     steps = jax.tree.map(lambda *x: np.concatenate(x), *unplaced)
     steps = selected(steps, steps.env >= 0)
-    steps = steps._replace(position=steps.serial - oldest.ravel()[steps.env])
+    steps = steps._replace(position=steps.serial - oldest[steps.env])
     _, order = np.unique(steps.env.astype(np.int64) << 32 | steps.position, return_index=True)
     return selected(steps, order)
 
 
-def selected(steps: Fingerprints, rows: Any) -> Fingerprints:
+def selected(steps: Fingerprints, rows: HostArray) -> Fingerprints:
     return jax.tree.map(operator.itemgetter(rows), steps)

@@ -6,13 +6,11 @@ may be cut into episodes with no reset, and an agent may stand where episodes st
 also be a sign of a reset inside a step: in the episode's last one, or in the one after it.
 """
 
-from typing import Any
-
 import numpy as np
 
 from jaxreplay._diagnose.fingerprints import Fingerprints
-from jaxreplay._diagnose.habits import habit
-from jaxreplay._diagnose.neighbours import Neighbours
+from jaxreplay._diagnose.loops import Neighbours, loop_mistake
+from jaxreplay._ops.dtypes import HostArray
 
 _ENOUGH = 3  # ends that show a mistake; fewer may do so by chance
 _LIVES = 6  # a ring with this many terminations and no clean end is not just losing lives
@@ -47,7 +45,7 @@ def boundaries(steps: Fingerprints, reads_across: bool) -> dict[str, str]:
     if steps.links is None:
         return {}
     near = Neighbours(steps, steps.links)
-    if found := habit(near, reads_across):
+    if found := loop_mistake(near, reads_across):
         return found
     is_end, joins = near.is_end, near.joins
     # A gap lies between steps that fit. A running normaliser parts many in a row, ever less.
@@ -115,7 +113,7 @@ def _resets(steps: Fingerprints, near: Neighbours) -> list[str]:
     return [_RESET, _FILLER] if may_be_filler else [_RESET]
 
 
-def _by_jumps(jumps: Any, unpaid: Any, last: Any, enough: float) -> list[str]:
+def _by_jumps(jumps: HostArray, unpaid: HostArray, last: HostArray, enough: float) -> list[str]:
     """A reset lies where observations jump: in an episode's `last` step, or in the one after."""
     in_last, in_next = jumps[last].sum(), (jumps & unpaid)[last + 1].sum()
     if max(in_last, in_next) < max(enough, _ENOUGH):
@@ -124,14 +122,14 @@ def _by_jumps(jumps: Any, unpaid: Any, last: Any, enough: float) -> list[str]:
 
 
 def _by_starts(
-    steps: Fingerprints, near: Neighbours, usual: Any, last: Any, may_be_filler: bool
+    steps: Fingerprints, near: Neighbours, usual: HostArray, last: HostArray, may_be_filler: bool
 ) -> list[str]:
     """Games have few first observations. A reset shows as one that keeps coming, and only there."""
     links = near.links
     size = near.distance(*[np.arange(len(usual))] * 2)
     gentle = np.median(size[usual]) / 2 if usual.any() else 0  # as when an arm glides back home
 
-    def recurs(rows: Any) -> bool:
+    def recurs(rows: HostArray) -> bool:
         seen, counts = np.unique(links.next_obs[rows], return_counts=True)
         is_start = (counts > 1) & ~np.isin(seen, links.next_obs[usual])
         return bool(counts[is_start].sum() > len(rows) / 2 and np.mean(size[rows]) >= gentle)
@@ -143,7 +141,7 @@ def _by_starts(
     return known or causes
 
 
-def _jumps(near: Neighbours, usual: Any) -> tuple[Any, bool]:
+def _jumps(near: Neighbours, usual: HostArray) -> tuple[HostArray, bool]:
     """Which steps change the observation by far more than usual, and whether a reset would."""
     if not usual.any():
         return usual, False
@@ -157,5 +155,5 @@ def _jumps(near: Neighbours, usual: Any) -> tuple[Any, bool]:
     return size > 1.2 * far, bool(np.mean(apart.sum(1) > far) > 0.4)
 
 
-def _where(steps: Fingerprints, row: Any) -> str:
+def _where(steps: Fingerprints, row: np.intp) -> str:
     return f"at position {steps.position[row]} of environment {steps.env[row]}"

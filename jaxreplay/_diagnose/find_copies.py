@@ -1,3 +1,5 @@
+"""`find_copies`: names the parts of a state that a compiled program does not write in place."""
+
 import math
 import re
 from collections.abc import Iterator
@@ -7,7 +9,7 @@ import jax
 
 from jaxreplay._ops.copies import Copy, copies, xla_name
 from jaxreplay._ring.state import State
-from jaxreplay._ring.types import PyTree
+from jaxreplay._ring.types import Array, PyTree
 
 EXPERIENCE_SCOPE = "jaxreplay_experience"  # it marks the flashbax adapter's read of all steps
 _LARGE = 2**16  # bytes; a smaller copy costs no more than a few launches
@@ -23,7 +25,7 @@ _PARTS = {
 def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
     """Say which large parts of a state a compiled program copies, and the likely cause.
 
-    It knows a part by its dtype and size, so it may take another array just like it for that part.
+    It knows a part by its dtype and shape, so it may take an argument just like it for that part.
 
     Args:
         compiled: What `jax.jit(function).lower(...).compile()` returns.
@@ -57,10 +59,14 @@ def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
             "compiled program's text. Compile the same function for the CPU, and check that."
         ]
     arrays: dict[tuple[str, int], dict[str, int]] = {}
-    for part, leaf, size in (array for x in states for array in _large_arrays(x)):
+    last_axes: set[int | None] = {None}
+    for part, leaf, shards in (array for x in states for array in _large_arrays(x)):
+        size = leaf.size // shards
         arrays.setdefault((xla_name(leaf.dtype), size), {})[part] = size * leaf.dtype.itemsize
+        last_axes |= {leaf.shape[-1], leaf.shape[-1] // shards}
+    possible = (copy for copy in copies(text) if copy.last_axis in last_axes)
     # A copy in a loop is the one that costs, so it comes last and wins.
-    found = {x[:2]: x for x in sorted(copies(text), key=lambda x: x[2:])}
+    found = {x[:2]: x for x in sorted(possible, key=lambda x: x[2:-1])}
     memory: Any = compiled.memory_analysis()
     sentences = [
         f"An array of {' or of '.join(parts)} ({max(parts.values()) / 1e6:,.1f} MB) is copied "
@@ -89,12 +95,12 @@ def _makes_experience(text: str, slots: int) -> bool:
     return False
 
 
-def _is_state(node: Any) -> bool:
+def _is_state(node: object) -> bool:
     return isinstance(node, State)
 
 
-def _large_arrays(state: State) -> Iterator[tuple[str, Any, int]]:
-    """Those that grow with the capacity, each with its size on one device."""
+def _large_arrays(state: State) -> Iterator[tuple[str, Array, int]]:
+    """Those that grow with the capacity, each with the number of devices that may share it."""
     for field, part in _PARTS.items():
         for leaf in jax.tree.leaves(getattr(state, field)):
             sharding = getattr(leaf, "sharding", None)
@@ -102,7 +108,7 @@ def _large_arrays(state: State) -> Iterator[tuple[str, Any, int]]:
             for shards in {state.layout.value.devices or 1, devices}:
                 size = leaf.size // shards
                 if size * leaf.dtype.itemsize >= _LARGE and leaf.size > state.ring.head.size:
-                    yield part, leaf, size
+                    yield part, leaf, shards
 
 
 def _cause(copy: Copy, parts: list[str], is_donated: bool) -> str:

@@ -9,16 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxreplay._buffer import reading
-from jaxreplay._buffer.operation import operation
-from jaxreplay._buffer.parts import Parts
-from jaxreplay._ops.arrays import take, zero_unless
-from jaxreplay._ops.dtypes import bits, to_plain
-from jaxreplay._ops.search import split_rank
-from jaxreplay._ring.flags import has_episodes
-from jaxreplay._ring.spec import Spec, named_leaves
-from jaxreplay._ring.state import State
-from jaxreplay._ring.types import Array, PyTree, Transition
+from jaxreplay._ops.dtypes import HostArray, bits, to_plain
+from jaxreplay._ring.names import named_leaves
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.types import Array, Batch, PyTree, Transition, has_links
 
 _SKETCH = 16  # numbers that stand for an observation, when distances are measured
 
@@ -52,11 +46,6 @@ class Fingerprints(NamedTuple):
     links: Links | None
 
 
-def has_links(example: PyTree) -> bool:
-    """Whether one step's `next_obs` can be compared with the next step's `obs`."""
-    return has_episodes(example) and example.obs is not None and example.obs == example.next_obs
-
-
 def can_be_faulty(example: PyTree) -> bool:
     """Whether such steps could show any fault."""
     return bool(_float_leaves(example)) or has_links(example)
@@ -66,56 +55,17 @@ def _float_leaves(steps: PyTree) -> dict[str, Any]:
     return {n: x for n, x in named_leaves(steps).items() if jnp.issubdtype(x.dtype, jnp.inexact)}
 
 
-@operation()
-def held(parts: Parts, state: State) -> tuple[Array, Array]:
-    """`[shards, rings of a shard]`: the serial number of each ring's oldest step, and its size."""
-    size = state.ring.size[None]
-    oldest = state.ring.clock.low[None] - size.astype(jnp.uint32)
-    return parts.peers.gather(oldest), parts.peers.gather(size)
-
-
-@operation()
-def of_steps(
-    parts: Parts, state: State, serials: Array, counts: Array, first: Array, *, rows: int
-) -> Fingerprints:
-    """Takes `counts` steps of each ring, from its entry of `serials` on. Both are as from `held`.
-
-    Each shard numbers those steps ring after ring, and reads `rows` of them from the `first` on.
-    """
-    found = computed(*_taken(parts, state, serials, counts, first, rows), state.layout.value.spec)
-    return jax.tree.map(parts.peers.gather, found)
-
-
-@operation()
-def raw_steps(
-    parts: Parts, state: State, serials: Array, counts: Array, first: Array, *, rows: int
-) -> tuple[PyTree, Fingerprints]:
-    """What `of_steps` passes to `computed`, for a caller that keeps leaves outside the state."""
-    steps, places = _taken(parts, state, serials, counts, first, rows)
-    return jax.tree.map(parts.peers.gather, (zero_unless(places.env >= 0, steps), places))
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def computed(steps: PyTree, places: Fingerprints, spec: Spec) -> Fingerprints:
-    floats = _float_leaves(steps)
-    return places._replace(
+@functools.partial(jax.jit, static_argnums=0)
+def computed(spec: Spec, batch: Batch) -> Fingerprints:
+    """Of a batch of steps as they are stored."""
+    floats = _float_leaves(batch.data)
+    return Fingerprints(
+        env=jnp.where(batch.mask, batch.index.env, -1),
+        position=None,
+        serial=batch.index.serial,
         nonfinite={name: ~_flat(jnp.isfinite(x)).all(1) for name, x in floats.items()},
-        links=_links(steps) if has_links(spec.step) else None,
+        links=_links(batch.data) if has_links(spec.step) else None,
     )
-
-
-def _taken(
-    parts: Parts, state: State, serials: Array, counts: Array, first: Array, rows: int
-) -> tuple[PyTree, Fingerprints]:
-    serials, counts = serials[parts.peers.me], counts[parts.peers.me]
-    rank = first + jnp.arange(rows, dtype=first.dtype)
-    env, offset = split_rank(rank, counts)
-    serial = take(serials, env) + offset.astype(jnp.uint32)
-    slot = state.ring.find(env, serial)  # another thread may have overwritten it since
-    is_real = (rank < counts.sum(dtype=rank.dtype)) & (slot >= 0)
-    env = jnp.where(is_real, env + parts.peers.me * parts.envs, -1)
-    steps = reading.stored(parts, state, jnp.maximum(slot, 0))
-    return steps, Fingerprints(env, None, serial, {}, None)
 
 
 def _links(steps: Transition) -> Links:
@@ -161,7 +111,7 @@ def _is_image(leaf: Array) -> bool:
     return leaf.dtype == jnp.uint8 and size > 4 * _SKETCH and not size % 4
 
 
-def _random(like: Array, seed: int) -> Any:
+def _random(like: Array, seed: int) -> HostArray:
     """`[1, columns]`: fixed random words."""
     return np.random.default_rng(seed).integers(2**32, size=(1, like.shape[1]), dtype=np.uint32)
 

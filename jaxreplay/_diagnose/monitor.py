@@ -1,18 +1,21 @@
 """A `Stateful`'s own checks: when they run, which steps they read, and what they have warned of."""
 
 import contextlib
+import dataclasses
 import math
 import threading
-from typing import Any
 
 import numpy as np
 
 from jaxreplay._buffer.checked import Steps
 from jaxreplay._buffer.parts import Parts
+from jaxreplay._buffer.reader import Spans
 from jaxreplay._diagnose.diagnosis import Examiner, in_order, selected
 from jaxreplay._diagnose.fingerprints import Fingerprints, can_be_faulty
+from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring.spec import Spec
-from jaxreplay._util.warn import warn
+from jaxreplay._ring.types import has_episodes
+from jaxreplay._util.messages import warn
 from jaxreplay._views.base import View
 
 _EARLY = 4096  # steps; until this many have come, checks are frequent
@@ -21,11 +24,16 @@ _BYTES_A_STEP = 2**16  # of larger steps only a share is read, or checking would
 _LEAST = 64  # steps in a row that are read of a ring, however many rings there are
 
 
+@dataclasses.dataclass
 class Watch:
-    """What a pickle keeps. The defaults stand in where an earlier release's has other fields."""
+    """What outlasts a monitor. The defaults also stand in where an earlier pickle has no value."""
 
     told: frozenset[str] = frozenset()  # the kinds of fault that were warned of
     rows: float = 0  # how many had been added at the last check
+    has_new_steps: bool = False  # all steps were replaced, and none of these has been checked
+
+    def with_new_steps(self) -> "Watch":
+        return Watch(self.told, self.rows, True)
 
 
 class Monitor:
@@ -44,14 +52,17 @@ class Monitor:
         self.room_interval = max(parts.length // 8, 1) if measures_room else math.inf
         self.steps_due, self.room_due = watch.rows + 16, watch.rows + self.room_interval
         self.is_bulk = False
-        self.seen: Any = None  # for each ring, the serial number that its next step had then
+        self.seen: HostArray | None = None  # by ring, the serial of its next step at the last check
         self.recent: Fingerprints | None = None  # of the newest steps that were read
         self.busy = threading.Lock()
         self._plan(watch.rows)
+        if watch.has_new_steps:
+            watch.has_new_steps = False
+            self.check_soon()
 
     def added(self, steps: Steps) -> bool:
         """Returns whether a check is overdue."""
-        self.left -= steps.arrays[-3].size / self.envs  # `where`
+        self.left -= steps.arrays[-3].size / self.envs  # of `where`; a property would cost more
         return self.left <= self.overdue
 
     def extended(self, steps: Steps) -> bool:
@@ -73,8 +84,8 @@ class Monitor:
 
     def look_at(self, view: View | None) -> None:
         """For a view that one call was given. `init` has warned of the buffer's own."""
-        if view is not None and self.is_on:
-            self._tell(view.doubts(self.spec.step))
+        if view is not None and self.is_on and has_episodes(self.spec.step):
+            self._tell(view.mistakes(self.spec.step))
 
     def check(self, examiner: Examiner) -> None:
         """If the steps cannot be read now, as during a save, a later check reads them."""
@@ -98,7 +109,7 @@ class Monitor:
 
     def _faults_in_new_steps(self, examiner: Examiner) -> dict[str, str]:
         """Earlier steps count too, since a mistake shows only over several episodes."""
-        oldest, sizes = examiner.held()
+        oldest, sizes = examiner.reader.held()
         end = oldest + sizes.astype(np.uint32)
         unseen = sizes if self.seen is None else np.minimum(end - self.seen, sizes)
         # The last step that was seen is read again, as `end_episodes` may have changed its flag.
@@ -109,13 +120,13 @@ class Monitor:
         spans = [(end - newest.astype(np.uint32), newest)]
         if self.is_bulk:
             spans.append((end - unseen.astype(np.uint32), np.minimum(unseen - newest, each)))
-        blocks = [x for span in spans for x in examiner.blocks(*span, limit=self.most)]
+        blocks = [x for span in spans for x in examiner.blocks(Spans(*span), self.most)]
         self.seen, self.is_bulk = end, False
         if not blocks:
             return {}
         steps = in_order([*filter(None, [self.recent]), *blocks], oldest)
-        steps = selected(steps, steps.position < sizes.ravel()[steps.env])  # those still held
-        age = sizes.ravel()[steps.env] - 1 - steps.position
+        steps = selected(steps, steps.position < sizes[steps.env])  # those still held
+        age = sizes[steps.env] - 1 - steps.position
         self.recent = selected(steps, np.sort(np.argsort(age, kind="stable")[:_EARLY]))
         return examiner.faults([steps])
 

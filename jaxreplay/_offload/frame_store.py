@@ -1,19 +1,21 @@
 """Keeps frames by their numbers, as `runs.py` defines them. It knows nothing of JAX."""
 
+import collections
 import contextlib
 import dataclasses
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxreplay._offload import runs
 from jaxreplay._offload.backends import Disk, Memory, damaged
-from jaxreplay._offload.recycler import Recycler
 from jaxreplay._offload.runs import STREAM_BITS, Frame
-from jaxreplay._util.extras import require
+from jaxreplay._ops.arrays import aligned_bytes
+from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._util.messages import require
 
 
 @dataclasses.dataclass(slots=True)
@@ -80,7 +82,7 @@ class FrameStore:
                     stream.key, stream.filling = stream.key + stream.frame.run, []
         return list(range(start, start + len(frames) // stream.size))
 
-    def read(self, frame: Frame, numbers: list[Any]) -> list[Any]:
+    def read(self, frame: Frame, numbers: list[HostArray]) -> list[HostArray]:
         with self._as_damage():
             return runs.frames(frame, numbers, self._run, self.recycler.bytes)
 
@@ -88,7 +90,7 @@ class FrameStore:
         with self.lock:
             self.backend.flush()
 
-    def free(self, oldest: Any) -> None:
+    def free(self, oldest: HostArray) -> None:
         """Let go of the runs before each stream's `oldest` number, which is 0 for an empty ring."""
         gone, firsts = list[int](), []
         for stream, number in zip(self.streams, oldest.tolist(), strict=True):
@@ -100,7 +102,7 @@ class FrameStore:
                 stream.first = first
             self.backend.remove(gone)
 
-    def snapshot(self) -> tuple[Any, Callable[[int], bytes]]:
+    def snapshot(self) -> tuple[HostArray, Callable[[int], bytes]]:
         """The sorted keys of all runs, and a function that gives each as it is now, compressed.
 
         Frames may be added while it is in use, but none may be freed.
@@ -159,3 +161,38 @@ class FrameStore:
     def _compressed(self, frames: list[bytes]) -> bytes:
         # The codec's result keeps all the memory that the worst case would need, so it is copied.
         return bytes(memoryview(self.codec.compress(b"".join(frames))))
+
+
+_LEAST, _MOST = 2**20, 2**25  # bytes of an array that is worth keeping, and that may be kept
+_KEPT = 8  # arrays
+
+
+class Recycler:
+    """Reuses the memory of batches that nobody holds any more. Any thread may use it.
+
+    The system clears fresh memory page by page, which takes a third as long as decoding into it.
+    """
+
+    def __init__(self) -> None:
+        self.unused: collections.deque[HostArray] = collections.deque(maxlen=_KEPT)
+
+    def bytes(self, size: int) -> HostArray:
+        """As `aligned_bytes`."""
+        if not _LEAST <= size <= _MOST:
+            return aligned_bytes(size)
+        memory = self._take(size)
+        # NumPy's views of this array, and so JAX's, refer to it and not to `memory` behind it.
+        array = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(array, self.unused.append, memory).atexit = False
+        return array
+
+    def _take(self, size: int) -> HostArray:
+        for _ in range(len(self.unused)):
+            try:
+                memory = self.unused.popleft()
+            except IndexError:  # another thread has taken the last one
+                break
+            if len(memory) == size:
+                return memory
+            self.unused.append(memory)
+        return aligned_bytes(size)

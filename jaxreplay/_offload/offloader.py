@@ -1,40 +1,59 @@
 """Swaps a step's large leaves for numbers on the way in, and swaps them back on the way out."""
 
+import contextlib
 import math
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.sharded import Sharded
+from jaxreplay._buffer.operation import engine_of
+from jaxreplay._buffer.sharded import AnyBuffer
 from jaxreplay._offload import runs
 from jaxreplay._offload.frame_store import FrameStore
-from jaxreplay._offload.placeholders import FrameGroup, Placeholders
-from jaxreplay._offload.settings import Offload
-from jaxreplay._ring.spec import Spec, named_leaves
-from jaxreplay._ring.types import Batch, PyTree
-from jaxreplay._storage.stacking import Stacking
+from jaxreplay._offload.placeholders import FrameGroup, Offload, Placeholders
+from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._ring.names import named_leaves
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.types import AnyArray, Array, Batch, PyTree
+from jaxreplay._storage.frames import Stacking
+from jaxreplay._util.waiting import Deferred
+
+T = TypeVar("T")
 
 
 class Offloader:
-    """Any thread may call `filled`. For the rest, the caller keeps other threads out."""
+    """Any thread may finish what it defers. For the rest, the caller keeps other threads out."""
 
-    def __init__(self, settings: Offload, buffer: Buffer | Sharded, spec: Spec) -> None:
-        self.settings, self.placeholders = settings, Placeholders(settings, buffer, spec)
-        self.groups, self.envs = self.placeholders.groups, engine_of(buffer).parts.envs
-        self.names = list(named_leaves(spec.step))
+    def __init__(self, settings: Offload, buffer: AnyBuffer, spec: Spec) -> None:
+        parts, self.placeholders = engine_of(buffer).parts, Placeholders(settings, buffer, spec)
+        self.groups, self.envs, self.names = self.placeholders.groups, parts.envs, [*spec.by_name]
         kinds = [(group.frame, group.how.stack) for group in self.groups]
         self.frames = FrameStore(kinds, self.envs, settings.folder)
         self.checkpoints: set[bytes] = set()  # digests of those whose numbers mean what ours do
+        self.undecoded: weakref.WeakSet[Deferred[Any]] = weakref.WeakSet()
+        # Asking the state what has left makes the caller wait, so it is done once in so many steps.
+        self.interval, self.unfreed = parts.envs * min(max(parts.length // 16, 1), 256), 0
 
-    def numbered(self, leaves: list[Any], where: Any, env: Any) -> list[Any]:
+    def inner(self, buffer: AnyBuffer) -> tuple[AnyBuffer, Spec]:
+        """The buffer and the steps that hold numbers in place of the frames."""
+        return self.placeholders.inner(buffer), self.placeholders.inner_spec
+
+    @property
+    def should_free(self) -> bool:
+        return self.unfreed >= self.interval
+
+    def numbered(
+        self, leaves: list[HostArray], where: AnyArray, env: HostArray | None
+    ) -> list[HostArray]:
         """Keep the frames of checked steps in NumPy. Returns the leaves with their numbers."""
         named = dict(zip(self.names, leaves, strict=True))
         rings = range(self.envs) if env is None else env.ravel().tolist()
         rows = np.flatnonzero(where).tolist()
+        self.unfreed += len(rows)
         for position, group in enumerate(self.groups):
             stacks = [_split(group, named[name], where.size) for name in group.names]
             numbers = np.zeros((len(stacks), where.size, group.how.stack), np.int64)
@@ -45,15 +64,22 @@ class Offloader:
             named.update(zip(group.names, words, strict=True))
         return list(named.values())
 
-    def filled(self, steps: PyTree) -> PyTree:
+    def to_fill(self, steps: PyTree) -> Deferred[PyTree]:
         """Steps from the state, or what a view made of them, with their frames."""
-        return self._filled([steps])[0]
+        return self._deferred(lambda: self._filled([steps])[0])
 
-    def filled_batch(self, batch: Batch) -> Batch:
-        if not isinstance(batch.mask, dict):
-            return batch._replace(data=self.filled(batch.data))
-        views = self._filled(list(batch.data.values()))
-        return batch._replace(data=dict(zip(batch.data, views, strict=True)))
+    def batch_to_fill(self, batch: Batch) -> Deferred[Batch]:
+        def filled() -> Batch:
+            if not isinstance(batch.mask, dict):
+                return batch._replace(data=self._filled([batch.data])[0])
+            views = self._filled(list(batch.data.values()))
+            return batch._replace(data=dict(zip(batch.data, views, strict=True)))
+
+        return self._deferred(filled)
+
+    def _deferred(self, decode: Callable[[], T]) -> Deferred[T]:
+        self.undecoded.add(result := Deferred(decode))
+        return result
 
     def _filled(self, views: list[PyTree]) -> list[PyTree]:
         """All in one pass, so that a frame which several of them show is decoded once."""
@@ -81,11 +107,14 @@ class Offloader:
 
     def free(self, oldest: PyTree) -> None:
         """Let go of what came before each ring's `oldest` step, which is zeros in an empty ring."""
-        named, bounds = named_leaves(oldest), [np.zeros(0, np.int64)]
+        for result in list(self.undecoded):  # they may still need those frames
+            result.finish()
+        named, bounds, self.unfreed = named_leaves(oldest), [np.zeros(0, np.int64)], 0
         for group in self.groups:
             numbers = np.concatenate([self._numbers(named[name]) for name in group.names], 1)
             bounds.append(np.where(numbers, numbers, numbers.max(1, keepdims=True)).min(1))
-        self.frames.free(np.concatenate(bounds))
+        with contextlib.suppress(OSError):  # the next add tells of a full disk
+            self.frames.free(np.concatenate(bounds))
 
     def resume(self, newest: PyTree) -> None:
         """Let the coming steps share frames with each ring's `newest`, after a state was loaded."""
@@ -96,11 +125,11 @@ class Offloader:
                 stream.stack = self.frames.read(group.frame, [numbers])[0].tobytes()
                 stream.numbers = numbers.tolist()
 
-    def _numbers(self, placeholder: Any) -> Any:
+    def _numbers(self, placeholder: Array) -> HostArray:
         return runs.as_numbers(jax.device_get(placeholder)).reshape(self.envs, -1)
 
 
-def _split(group: FrameGroup, leaf: Any, count: int) -> Any:
+def _split(group: FrameGroup, leaf: HostArray, count: int) -> HostArray:
     """`[count, ...]`, whose rows' bytes are those of the frames, one after another."""
     shape, stack, axis = group.how
     return leaf.reshape(
@@ -108,7 +137,7 @@ def _split(group: FrameGroup, leaf: Any, count: int) -> Any:
     ).swapaxes(1, 2)
 
 
-def _joined(group: FrameGroup, frames: list[Any], placeholders: list[Any]) -> list[Any]:
+def _joined(group: FrameGroup, frames: list[HostArray], placeholders: list[Array]) -> list[Array]:
     """Leaves from their frames, each placed as its placeholder is."""
     arrays, places = [], []
     for stacks, placeholder in zip(frames, placeholders, strict=True):

@@ -3,9 +3,11 @@
 The core draws those numbers as it draws anything. So it needs to know nothing of offloading.
 """
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,19 +15,54 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.operation import engine_of
 from jaxreplay._buffer.sharded import Sharded
 from jaxreplay._goals.hindsight import Hindsight
 from jaxreplay._offload.runs import Frame
-from jaxreplay._offload.settings import Offload
-from jaxreplay._ops.dtypes import is_key
-from jaxreplay._ring.fields import matching
+from jaxreplay._ops.dtypes import DType, is_key
+from jaxreplay._ring.names import as_fields, keys_of, matching, name_of, named_leaves
 from jaxreplay._ring.settings import Traced
-from jaxreplay._ring.spec import Spec, named_leaves, words
-from jaxreplay._ring.types import PyTree, Transition
+from jaxreplay._ring.spec import Spec
+from jaxreplay._ring.types import Array, PyTree, Transition
 from jaxreplay._storage.compact import Compact
-from jaxreplay._storage.stacking import Stacking, stackings
-from jaxreplay._util.warn import warn
+from jaxreplay._storage.frames import Stacking, stackings
+from jaxreplay._util.messages import warn
+
+
+@dataclasses.dataclass(frozen=True)
+class Offload:
+    """For `Stateful`: keeps large leaves outside the state, compressed without loss.
+
+    The same seed and calls give the same batches as without it. With `Compact`, each frame of a
+    stack is kept once. It needs the `offload` extra.
+
+    Attributes:
+        folder: Keep them in a file in this folder; by default they stay in host memory. The file
+            is working space and no checkpoint: it goes when the `Stateful` does.
+        fields: Which leaves, named as for `Select`, such as `["obs"]`, `["wrist_camera"]` or
+            `["obs.depth"]`. By default, every `uint8` leaf of 1,024 bytes or more. A leaf of
+            `obs` takes its twin in `next_obs` along. Rewards, flags and goals stay in the state.
+
+    Examples:
+        >>> step = {"screen": np.full((84, 84), 7, np.uint8), "score": 0}
+        >>> replay = jxr.Stateful(jxr.Buffer(1e6), step, offload=jxr.Offload())
+        >>> replay.add(step)
+        >>> replay.sample(32).data["screen"].shape
+        (32, 84, 84)
+    """
+
+    folder: str | os.PathLike[str] | None = None
+    fields: Iterable[str | int] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike | None):
+            raise TypeError(f"folder must be a path or None, got {self.folder!r}.")
+        if not isinstance(self.fields, Iterable | None):
+            raise TypeError(f'fields must be a list of names, as ["obs"]; got {self.fields!r}.')
+        if self.fields is not None:
+            fields = list(self.fields) if isinstance(self.fields, Mapping) else self.fields
+            object.__setattr__(self, "fields", as_fields(fields))
+
 
 _LARGE = 1024  # bytes
 _GOALS = {"achieved_goal", "desired_goal"}
@@ -37,7 +74,7 @@ class FrameGroup(NamedTuple):
     """A leaf, or a leaf of `obs` and its twin in `next_obs`, which share their frames."""
 
     names: tuple[str, ...]
-    dtype: Any
+    dtype: DType
     how: Stacking
     frame: Frame
     table: str  # where a checkpoint has it
@@ -67,14 +104,14 @@ class Placeholders:
             )
 
     @property
-    def example(self) -> PyTree:
+    def inner_spec(self) -> Spec:
         leaves = [
-            jnp.zeros(self.by_name[name].shape, jnp.uint32)
+            jax.ShapeDtypeStruct(self.by_name[name].shape, jnp.uint32)
             if name in self.by_name
-            else jnp.zeros(leaf.shape, leaf.dtype)
-            for name, leaf in named_leaves(self.spec.step).items()
+            else x
+            for name, x in self.spec.by_name.items()
         ]
-        return jax.tree.unflatten(self.spec.structure, leaves)
+        return Spec(self.spec.structure, tuple(leaves))
 
     @property
     def columns(self) -> dict[str, dict[str, Any]]:
@@ -110,7 +147,8 @@ class Placeholders:
             is_needed = blind is not _judge or (in_extras and not isinstance(callback, Traced))
             if callback is not None and is_needed:
                 changes[name] = functools.partial(_explained, name, hidden, blind, callback)
-        return dataclasses.replace(hindsight, **changes)  # type: ignore[arg-type]
+        vars(blinded := copy.copy(hindsight)).update(changes)
+        return blinded
 
 
 def _groups(offload: Offload, buffer: Buffer | Sharded, step: PyTree) -> list[FrameGroup]:
@@ -142,7 +180,7 @@ def _groups(offload: Offload, buffer: Buffer | Sharded, step: PyTree) -> list[Fr
 
 def _chosen(offload: Offload, step: PyTree) -> set[str]:
     leaves = named_leaves(step)
-    paths = dict(zip(leaves, (words(x) for x, _ in jax.tree.leaves_with_path(step)), strict=True))
+    paths = {name: keys_of(name) for name in leaves}
     outcomes = _OUTCOMES if isinstance(step, Transition) else set()
     free = {n: x for n, x in paths.items() if not (_GOALS & {*x} or outcomes & {*x[:1]})}
     if offload.fields is None:
@@ -160,27 +198,35 @@ def _chosen(offload: Offload, step: PyTree) -> set[str]:
     return chosen
 
 
-def _is_hidden(hidden: frozenset[str], roots: tuple[str, ...], path: Any) -> bool:
-    return any(root + jax.tree_util.keystr(path) in hidden for root in roots)
+def _is_hidden(hidden: frozenset[str], roots: tuple[str, ...], path: Iterable[object]) -> bool:
+    return any(name_of(path, root) in hidden for root in roots)
 
 
 def _without(hidden: frozenset[str], roots: tuple[str, ...], tree: PyTree) -> PyTree:
     return jax.tree.map_with_path(lambda p, x: None if _is_hidden(hidden, roots, p) else x, tree)
 
 
-def _judge(hidden: Any, callback: Any, achieved: PyTree, goal: PyTree, extras: PyTree) -> Any:
+def _judge(
+    hidden: frozenset[str],
+    callback: Callable[..., PyTree],
+    achieved: PyTree,
+    goal: PyTree,
+    extras: PyTree,
+) -> PyTree:
     return callback(achieved, goal, _without(hidden, ("step.extras",), extras))
 
 
-def _achieved(hidden: Any, callback: Any, obs: PyTree) -> PyTree:
+def _achieved(hidden: frozenset[str], callback: Callable[..., PyTree], obs: PyTree) -> PyTree:
     goal = callback(_without(hidden, _OBSERVATIONS, obs))
     if len(jax.tree.leaves(goal)) < len(jax.tree.leaves(callback(obs))):
         raise ValueError("it returned one as the goal")
     return goal
 
 
-def _desired(hidden: Any, callback: Any, obs: PyTree, goal: PyTree) -> PyTree:
-    def leaf(path: Any, old: Any, new: Any) -> Any:
+def _desired(
+    hidden: frozenset[str], callback: Callable[..., PyTree], obs: PyTree, goal: PyTree
+) -> PyTree:
+    def leaf(path: Iterable[object], old: Array, new: Array | None) -> Array | None:
         if not _is_hidden(hidden, _OBSERVATIONS, path):
             return new
         if new is not None:
@@ -190,7 +236,13 @@ def _desired(hidden: Any, callback: Any, obs: PyTree, goal: PyTree) -> PyTree:
     return jax.tree.map_with_path(leaf, obs, callback(_without(hidden, _OBSERVATIONS, obs), goal))
 
 
-def _explained(name: str, hidden: Any, blind: Any, callback: Any, *arguments: Any) -> Any:
+def _explained(
+    name: str,
+    hidden: frozenset[str],
+    blind: Callable[..., PyTree],
+    callback: Callable[..., PyTree],
+    *arguments: PyTree,
+) -> PyTree:
     try:
         return blind(hidden, callback, *arguments)
     except Exception as error:  # it ran on whole steps before, so a missing leaf is the cause
@@ -205,5 +257,6 @@ _BLIND: dict[str, Callable[..., Any]] = {
     "reward_fn": _judge,
     "terminated_fn": _judge,
     "get_achieved": _achieved,
+    "get_desired": _achieved,
     "set_desired": _desired,
 }

@@ -8,13 +8,14 @@ zeros. A run's key is the number of its first frame, which is a multiple of the 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxreplay._ops.arrays import aligned_bytes
-from jaxreplay._util.extras import require
-from jaxreplay._util.threads import in_threads
+from jaxreplay._ops.dtypes import DType, HostArray
+from jaxreplay._util.messages import require
+from jaxreplay._util.waiting import in_threads
 
 STREAM_BITS = 40
 _RUN_BYTES = 2**16  # frames compress better together, but a draw must decode a whole run
@@ -30,7 +31,7 @@ class Frame(NamedTuple):
     run: int  # how many are compressed together; a power of two
 
     @classmethod
-    def of(cls, dtype: Any, shape: tuple[int, ...]) -> "Frame":
+    def of(cls, dtype: DType | str, shape: tuple[int, ...]) -> "Frame":
         fit = _RUN_BYTES // cls(str(dtype), shape, 1).bytes
         return cls(str(dtype), shape, 2 ** min(max(fit, 1).bit_length() - 1, 4))
 
@@ -46,20 +47,20 @@ class Compressed(NamedTuple):
 Run = Compressed | bytes | memoryview  # one that has left is empty
 
 
-def as_numbers(words: Any) -> Any:
+def as_numbers(words: HostArray) -> HostArray:
     return np.ascontiguousarray(words, "<u4").view("<i8")[..., 0]
 
 
-def as_words(numbers: Any) -> Any:
+def as_words(numbers: HostArray) -> HostArray:
     return np.array(numbers, "<i8", order="C")[..., None].view("<u4")
 
 
 def frames(
     frame: Frame,
-    numbers: Sequence[Any],
+    numbers: Sequence[HostArray],
     run_of: Callable[[int], Run],
-    allocate: Callable[[int], Any] = aligned_bytes,
-) -> list[Any]:
+    allocate: Callable[[int], HostArray] = aligned_bytes,
+) -> list[HostArray]:
     """For each array of numbers, its frames. Each run is decoded once, on all cores if that pays.
 
     Only masked rows can ask for a frame that has left, and they get zeros.
@@ -99,7 +100,7 @@ def frames(
     return [x.view(frame.dtype).reshape(shape) for x, shape in zip(outputs, shapes, strict=True)]
 
 
-def _spans(frame: Frame, numbers: Any, which: int) -> Any:
+def _spans(frame: Frame, numbers: HostArray, which: int) -> HostArray:
     """A stack's frames mostly follow each other in one run, and are then copied together.
 
     A row for each such span: its run's key, `which`, and in bytes its start in the run, its start

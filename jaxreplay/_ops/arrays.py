@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxreplay._ops import platform
+from jaxreplay._ops.dtypes import HostArray, PyTree
 
 NOWHERE = -1  # the index of a row that must not be written
 
@@ -94,7 +95,7 @@ def last_of_each(index: Array) -> Array:
     return put(index, row, jnp.where(is_last, ordered, NOWHERE))
 
 
-def once(*values: Array, after: Any = None) -> list[Array]:
+def once(*values: Array, after: PyTree = None) -> list[Array]:
     """Return 32-bit `values` of one shape unchanged, computed once and `after` some reads.
 
     XLA copies a whole array when a read of it and a write to it are not ordered by data flow.
@@ -156,7 +157,7 @@ def _reduced(values: list[Array], reads: list[Array]) -> list[Array]:
     return list(lax.reduce(twice, [np.zeros((), x.dtype) for x in twice], merge, [0])[1:])
 
 
-def after(value: Array, *reads: Any) -> Array:
+def after(value: Array, *reads: PyTree) -> Array:
     """`once`, for one value."""
     return once(value, after=reads)[0]
 
@@ -210,16 +211,16 @@ def expand(mask: Array, like: Array) -> Array:
     return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))
 
 
-def zero_unless(mask: Array, tree: Any) -> Any:
+def zero_unless(mask: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(expand(mask, x), x, jnp.zeros_like(x)), tree)
 
 
-def nonzero(value: Array) -> Array:
+def as_divisor(value: Array) -> Array:
     """A safe divisor, for results that are masked anyway where `value` is 0."""
     return jnp.where(value > 0, value, 1)
 
 
-def aligned_bytes(size: int) -> Any:
+def aligned_bytes(size: int) -> HostArray:
     """NumPy bytes whose address is a multiple of 64. JAX on CPU would copy any others."""
     memory = np.empty(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size]

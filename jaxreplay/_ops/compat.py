@@ -8,6 +8,8 @@ import jax.experimental
 import jax.extend.core
 from jax.sharding import PartitionSpec as P
 
+from jaxreplay._ops.devices import Device
+
 _VERSION = jax.__version_info__[:3]
 _FULL = 0, 10, 2  # from here on, Sharded and the checkpoints of Orbax work too
 _FOR_ONE_THREAD = 2**18  # bytes; on CPU, a second thread pays off only for a larger batch
@@ -53,12 +55,12 @@ def without_explicit_axes(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def program_options(platform: str, batch_bytes: int) -> dict[str, Any] | None:
+def program_options(device: Device, batch_bytes: int) -> dict[str, Any] | None:
     """On CPU, XLA hands every read of a large array to several threads, however little it reads.
 
     For a small batch, waking them takes longer than the reads. Older releases lack this option.
     """
-    if platform != "cpu" or batch_bytes > _FOR_ONE_THREAD or _VERSION < _FULL:
+    if device.platform != "cpu" or batch_bytes > _FOR_ONE_THREAD or _VERSION < _FULL:
         return None
     options: dict[str, Any] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     if _VERSION < (0, 11):

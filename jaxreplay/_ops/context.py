@@ -20,6 +20,8 @@ _PLAIN: dict[Any, Any] = {
     # Steps may hold NaN. These checks would raise only after the state has been donated.
     jax.debug_nans: False,
     jax.debug_infs: False,
+    # A state that is not committed to its device would follow the default.
+    jax.default_device: None,
     # A key travels as two plain words.
     jax.default_prng_impl: "threefry2x32",
     jax.legacy_prng_key: "allow",

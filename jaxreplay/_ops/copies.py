@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jaxreplay._ops.dtypes import DType
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?(\S+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?(\S+) = (.*?) ([a-z][a-z-]*)\((.*)", re.MULTILINE)
 _ARRAY = re.compile(r"([a-z]+\d*)\[([\d,]*)\]")
 _NAME = re.compile(r"[\w.-]+")
 _WRITES = re.compile(r" (scatter|dynamic-update-slice|while)\(")
+_ENTRIES = {"parameter", "get-tuple-element"}
 _MOVES = {"copy", "copy-start", "convert", "transpose", "reshape", "select", "fusion"}
 
 
@@ -20,14 +23,19 @@ class Copy(NamedTuple):
     skips: bool  # it lies in a branch of a `cond` that writes nothing
     selects: bool  # it chooses between two arrays
     is_argument: bool  # the program takes an array of this dtype and size
+    last_axis: int | None  # as the source came into the program or the loop, if it did
 
 
-def xla_name(dtype: Any) -> str:
+def xla_name(dtype: DType) -> str:
     return "pred" if dtype.kind == "b" else f"{dtype.kind.replace('i', 's')}{8 * dtype.itemsize}"
 
 
 def copies(text: str) -> Iterator[Copy]:
-    """Operations whose result is as large as one of their operands."""
+    """Operations whose result is as large as an operand that may be part of a state.
+
+    Such an operand came into the program or its loop, or was written in place. What was gathered
+    or computed, as a batch is, does not count.
+    """
     computations = _COMPUTATION.findall(text)
     bodies = {name: body for _, name, body in computations}
     fused = set(re.findall(r" fusion\(.*calls=%?([\w.-]+)", text))
@@ -36,23 +44,26 @@ def copies(text: str) -> Iterator[Copy]:
     for entry, name, body in computations:
         instructions = [] if name in fused else _INSTRUCTION.findall(body)
         types = {result: kind for result, kind, _, _ in instructions}
-        filled = set()  # arrays made of one number, as by `init`; XLA makes one and copies it
+        held: dict[str, int | None] = {}  # each of those, with its `last_axis`
         for result, kind, operation, rest in instructions:
-            names = [x for x in _NAME.findall(re.split(r"\)(?:, |$)", rest)[0]) if x in types]
-            operands = [types[x] for x in names if x not in filled]
-            if entry and names and all(size == 1 for _, size in _arrays(" ".join(operands))):
-                filled.add(result)
-            work = _with_callees(f" {operation}({rest}", bodies) if operation in _MOVES else ""
-            if not work or _WRITES.search(work) or " gather(" in work:
-                continue
-            # A TPU's compiler may keep an array in its fast memory, which is no fault.
-            if "S(1)" in "".join([kind, *operands]):
+            work = _with_callees(f" {operation}({rest}", bodies)
+            if operation in _ENTRIES:
+                held[result] = int(([1, *re.findall(r"(\d+)\]", kind)])[-1])
+            elif _WRITES.search(work):
+                held[result] = None
+            if result in held or operation not in {"bitcast", *_MOVES} or " gather(" in work:
                 continue
             sizes = {size for _, size in _arrays(kind)}
-            sources = [x for operand in operands for x in _arrays(operand) if x[1] in sizes]
-            for source in set(sources):
-                where = not entry, name in skipping
-                yield Copy(*source, *where, " select(" in work, source in _arrays(taken))
+            operands = _NAME.findall(re.split(r"\)(?:, |$)", rest)[0])
+            sources = [(x, a) for x in operands if x in held for a in _arrays(types[x])]
+            sources = [(operand, array) for operand, array in sources if array[1] in sizes]
+            for operand, array in sources:
+                held[result] = held[operand]
+                # A TPU's compiler may keep an array in its fast memory, which is no fault.
+                if operation != "bitcast" and "S(1)" not in kind + types[operand]:
+                    selects = " select(" in work and [x for _, x in sources].count(array) > 1
+                    where = not entry, name in skipping
+                    yield Copy(*array, *where, selects, array in _arrays(taken), held[operand])
 
 
 def branches(text: str) -> list[str]:

@@ -1,12 +1,17 @@
-"""Any dtype as one that XLA moves in place and unchanged, and back."""
+"""Any dtype as one that XLA moves in place and unchanged, and back; and counts beyond 32 bits."""
 
-import functools
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+DType: TypeAlias = np.dtype[Any]  # or, for random keys, JAX's own kind of dtype
+HostArray: TypeAlias = np.ndarray[Any, Any]
+PyTree: TypeAlias = Any
+Shaped: TypeAlias = Array | jax.ShapeDtypeStruct
+Structure: TypeAlias = jax.tree_util.PyTreeDef
 
 MOST = 2**31 - 1  # the largest int32
 
@@ -28,22 +33,23 @@ def rounded_up(number: Any) -> Array:
     return jnp.ceil(number).astype(jnp.int32)
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DType) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
-def _unsigned(dtype: Any) -> str:
+def key_as_data(leaf: Any) -> Any:
+    """A random key as its words. Any other leaf is unchanged."""
+    return jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+
+
+def needs_x64(dtype: DType) -> bool:
+    """Whether JAX would narrow it, as x64 is now set."""
+    return not is_key(dtype) and jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def _unsigned(dtype: DType) -> str:
     info = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype)
     return f"uint{info.bits}"
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _recast(array: Array, dtype: Any) -> Array:
-    """The same bits as another 16-bit float. Unlike a plain bitcast, it lets gradients pass."""
-    return lax.bitcast_convert_type(array, dtype)
-
-
-_recast.defjvp(lambda dtype, arrays, dots: (_recast(arrays[0], dtype), dots[0].astype(dtype)))
 
 
 def to_plain(leaf: Array) -> Array:
@@ -55,19 +61,33 @@ def to_plain(leaf: Array) -> Array:
         return jax.random.key_data(leaf)
     if leaf.dtype.kind in "biuc" or leaf.dtype in (jnp.float16, jnp.float32, jnp.float64):
         return leaf
+    return _as_plain_bits(leaf)
+
+
+@jax.custom_jvp
+def _as_plain_bits(leaf: Array) -> Array:
     if leaf.dtype == jnp.bfloat16:
-        return _recast(leaf, jnp.float16)
+        return lax.bitcast_convert_type(leaf, jnp.float16)
     return lax.bitcast_convert_type(leaf, _unsigned(leaf.dtype)).astype(jnp.uint8)
 
 
-def from_plain(leaf: Array, dtype: Any) -> Array:
+@_as_plain_bits.defjvp
+def _(leaves: tuple[Array], dots: tuple[Array]) -> NoReturn:
+    # A gradient has the dtype of what carries it, so it would overflow, or vanish.
+    raise TypeError(
+        f"Gradients cannot pass through a leaf that is stored as {leaves[0].dtype}. Give init an "
+        "example in which it is float32, or add jax.lax.stop_gradient of it."
+    )
+
+
+def from_plain(leaf: Array, dtype: DType) -> Array:
     if leaf.dtype == dtype:
         return leaf
     if is_key(dtype):
         return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(jnp.zeros((), dtype)))
-    if dtype == jnp.bfloat16:
-        return _recast(leaf, dtype)
-    return lax.bitcast_convert_type(leaf.astype(_unsigned(dtype)), dtype)
+    if dtype != jnp.bfloat16:
+        leaf = leaf.astype(_unsigned(dtype))
+    return lax.bitcast_convert_type(leaf, dtype)
 
 
 def bits(array: Array, most: int = 32, keep_floats: bool = False) -> Array:
@@ -84,7 +104,7 @@ def bits(array: Array, most: int = 32, keep_floats: bool = False) -> Array:
     return lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, most)}")
 
 
-def from_bits(words: Array, dtype: Any) -> Array:
+def from_bits(words: Array, dtype: DType) -> Array:
     if dtype == jnp.bool_:
         return words != 0
     if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -104,3 +124,19 @@ def join(parts: list[Array]) -> Array:
 
 
 join.defjvp(lambda parts, dots: (join(parts[0]), jnp.concatenate(dots[0], -1)))
+
+
+class Counter(NamedTuple):
+    low: Array
+    high: Array
+
+    @classmethod
+    def zeros(cls, *shape: int) -> "Counter":
+        return cls(jnp.zeros(shape, jnp.uint32), jnp.zeros(shape, jnp.uint32))
+
+    def plus(self, amount: Array) -> "Counter":
+        low = self.low + amount.astype(jnp.uint32)
+        return Counter(low, self.high + (low < self.low).astype(jnp.uint32))
+
+    def as_float(self) -> Array:
+        return self.high.astype(float) * 2.0**32 + self.low.astype(float)

@@ -5,9 +5,21 @@ from typing import Any, TypeVar
 
 from jax import lax
 
+from jaxreplay._ops.devices import Device
+
 T = TypeVar("T")
 
 FORCED: str | None = None  # "gpu" or "tpu": lets the tests run that platform's code on a CPU
+
+
+def shares_memory_with_host(device: Device) -> bool:
+    """Whether its arrays become NumPy's at no cost."""
+    return device.platform == "cpu"
+
+
+def competes_with_host(device: Device) -> bool:
+    """Whether work that is queued for it takes the cores on which Python runs."""
+    return device.platform == "cpu"
 
 
 def choose(

@@ -159,20 +159,20 @@ def _first_row(rows: tuple[int, ...], level: Array | int) -> Array | int:
 
 @jax.jit  # traced once for all levels
 def _row(nodes: Array, row: Array) -> Array:
-    def whole(nodes: Array, row: Array) -> Array:
-        return take(nodes.reshape(-1, WIDTH), row)
+    return platform.choose(nodes, row, default=_row_on_cpu, gpu=_plain_row, tpu=_row_on_tpu)
 
-    def on_cpu(nodes: Array, row: Array) -> Array:
-        rows = whole(nodes, row)
-        return on_one_thread(rows) if nodes.size >= _MANY and row.size <= _FEW else rows
 
-    return platform.choose(
-        nodes,
-        row,
-        default=on_cpu,
-        gpu=whole,
-        tpu=lambda nodes, row: take_rows(nodes.reshape(-1, TILE), row, WIDTH, TILE),
-    )
+def _plain_row(nodes: Array, row: Array) -> Array:
+    return take(nodes.reshape(-1, WIDTH), row)
+
+
+def _row_on_cpu(nodes: Array, row: Array) -> Array:
+    rows = _plain_row(nodes, row)
+    return on_one_thread(rows) if nodes.size >= _MANY and row.size <= _FEW else rows
+
+
+def _row_on_tpu(nodes: Array, row: Array) -> Array:
+    return take_rows(nodes.reshape(-1, TILE), row, WIDTH, TILE)
 
 
 def _loop(levels: int, body: Callable[..., Any], start: Any) -> Any:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxreplay._ops.dtypes import MOST, is_key, saturated
-from jaxreplay._ring.flags import FLAGS
+from jaxreplay._ring.casts import as_flags, native
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.settings import check_range, whole
-from jaxreplay._ring.spec import Spec, native
-from jaxreplay._ring.types import Array, PyTree, Scalar, Transition
+from jaxreplay._ring.settings import check_range, whole_number
+from jaxreplay._ring.spec import Spec, numeric
+from jaxreplay._ring.types import AnyArray, Array, PyTree, Scalar
 
+A = TypeVar("A", bound=AnyArray)
 Numbers = ArrayLike | Sequence[Any]
 NOT_IN_JIT = "Stateful cannot be used inside jit or scan. Use the Buffer's methods."
-_NAN_FLAG = (
-    "holds NaN, which is neither true nor false. pandas reads the empty cells of a column so. If "
-    "they mean false, fill them with np.nan_to_num or fillna(False)."
-)
 
 
 def detached(value: Any) -> Any:
@@ -47,14 +43,15 @@ def amounts(value: Any) -> Any:
     return np.asarray(value, float) if _overflows(value) else value
 
 
-def flags(value: Any) -> Any:
+def flags(value: Any, name: str = "where") -> Any:
     if isinstance(value, dict):
         raise TypeError(
             f"Flags must be one array, but these are a dict with the keys {list(value)}. With a "
             "dict of views, pass one view's mask, as batch.mask[name]."
         )
-    value = detached(value)
-    return np.asarray(value, bool) if _overflows(value) else value
+    if value is None or isinstance(value := detached(value), jax.Array):
+        return value
+    return as_flags(name, numeric(value, name) if isinstance(value, str) else value)
 
 
 def places(value: Any) -> Any:
@@ -62,52 +59,11 @@ def places(value: Any) -> Any:
     return saturated(value) if _overflows(value) else value
 
 
-def _overflows(value: Any) -> bool:
+def _overflows(value: object) -> bool:
     if isinstance(value, np.ndarray | np.integer):
         is_wide = value.dtype.kind in "iuO" and value.dtype != np.int32
         return is_wide and bool(np.any((value < -MOST) | (value > MOST)))
     return isinstance(value, int) and abs(value) > MOST
-
-
-def numeric(tree: PyTree, root: str = "step") -> PyTree:
-    """Refuse strings and objects before `jit` does, whose advice is to make them static."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        dtype = getattr(leaf, "dtype", None)
-        if getattr(dtype, "type", None) is np.void:
-            raise TypeError(
-                f"{root}{jax.tree_util.keystr(path)} is an array of records, {dtype}. Give each "
-                'field as a leaf of its own, as {"x": records["x"]}.'
-            )
-        is_array = dtype is not None and getattr(dtype, "kind", "f") not in "OSU"
-        if not (is_array or isinstance(leaf, Number)):
-            got = type(leaf).__name__ if dtype is None else f"array of {dtype}"
-            raise TypeError(
-                f"{root}{jax.tree_util.keystr(path)} must be a number or an array of numbers, got "
-                f"{got}. Convert it, or leave it out."
-            )
-    return tree
-
-
-def known_flags(steps: PyTree, where: Any) -> None:
-    """Refuse NaN as a flag, which a cast would make true. Steps that are skipped may hold it."""
-    if has_nan(where):
-        raise ValueError(f"where {_NAN_FLAG}")
-    if not isinstance(steps, Transition):
-        return
-    for name, flags in zip(FLAGS, steps[4:6], strict=True):
-        for flag in filter(has_nan, jax.tree.leaves(flags)):
-            unknown = np.isnan(flag)
-            is_known = where is not None and not isinstance(where, jax.core.Tracer)
-            if is_known and flag.shape[: np.ndim(where)] == np.shape(where):
-                unknown = unknown[np.asarray(where, bool)]
-            if unknown.any():
-                raise ValueError(f"{name} {_NAN_FLAG}")
-
-
-def has_nan(value: Any) -> bool:
-    """A JAX array counts as having none, since looking would wait for its device."""
-    is_on_host = isinstance(value, np.ndarray | np.generic | float)
-    return is_on_host and bool(np.not_equal(value, value).any())
 
 
 def rings(env: Numbers, envs: int) -> Any:
@@ -134,7 +90,7 @@ def rings(env: Numbers, envs: int) -> Any:
     return env.astype(np.int32)
 
 
-def env_axes(num_envs: int | None, env: Any) -> dict[str, int]:
+def env_axes(num_envs: int | None, env: AnyArray | None) -> dict[str, int]:
     """The axis of environments that the arguments of a write have, if any, with its name."""
     if env is None:
         return {} if num_envs is None else {"num_envs": num_envs}
@@ -157,9 +113,14 @@ def added(
 
 
 def fitting(
-    spec: Spec, steps: PyTree, where: Any, priority: Any, axes: dict[str, int], has_time: bool
+    spec: Spec,
+    steps: PyTree,
+    where: AnyArray | None,
+    priority: AnyArray | None,
+    axes: dict[str, int],
+    has_time: bool,
 ) -> dict[str, int]:
-    """Check the shapes and dtypes of a write, and return its leading axes. It runs no JAX code."""
+    """Check the shapes of a write, and return its leading axes. It runs no JAX code."""
     if has_time:
         shapes = [leaf.shape for leaf in jax.tree.leaves(steps)]
         axes = {"time": next((shape[0] for shape in shapes if shape), 1)} | axes
@@ -170,7 +131,7 @@ def fitting(
     return axes
 
 
-def per_step(name: str, value: Array, axes: dict[str, int]) -> Array:
+def per_step(name: str, value: A, axes: dict[str, int]) -> A:
     """Check that `value` is shaped like the leading `axes`."""
     if value.shape != tuple(axes.values()):
         layout = f"[{', '.join(axes)}]" if axes else "a scalar"
@@ -215,7 +176,7 @@ def rows(where: Array | None, shape: tuple[int, ...]) -> Array:
     return jnp.ones(shape, bool) if where is None else where.astype(bool)
 
 
-def is_one_key(value: Any) -> bool:
+def is_one_key(value: object) -> bool:
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", ())
     return dtype is not None and (
         shape == () if is_key(dtype) else dtype == np.uint32 and len(shape) == 1
@@ -237,13 +198,13 @@ def batch_shape(batch_size: Any, beta: Scalar | None) -> tuple[int, ...]:
     if type(batch_size) is int and 0 < batch_size < 2**31:
         return (batch_size,)
     sizes = batch_size if isinstance(batch_size, tuple | list) and batch_size else (batch_size,)
-    shape = tuple(whole("batch_size", size, 1) for size in sizes)
+    shape = tuple(whole_number("batch_size", size, 1) for size in sizes)
     if math.prod(shape) >= 2**31:
         raise ValueError(f"batch_size must be below 2**31, got {batch_size}.")
     return shape
 
 
-def index(value: Any) -> Index:
+def index(value: Index) -> Index:
     instance("index", value, Index, "batch.index, or a slice of it")
     if value.source is not None:
         raise TypeError(
@@ -258,6 +219,6 @@ def untraced(tree: PyTree) -> None:
         raise TypeError(NOT_IN_JIT)
 
 
-def instance(name: str, value: Any, kind: type, source: str) -> None:
+def instance(name: str, value: object, kind: type, source: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be {source}, got a {type(value).__name__}.")

@@ -52,6 +52,11 @@ class Index:
     # Under Sharded, the shape that was drawn, while each row is still on the device that drew it.
     # It is no part of the pytree, so whatever could move rows, as `jax.tree.map` can, drops it.
     drawn: tuple[int, ...] | None = None
+    # Nor is this, by which a `Stateful` knows an index from before a load.
+    timeline: Any = dataclasses.field(default=None, repr=False)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Index, (self.env, self.serial, self.goal, self.source, self.drawn)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,6 +94,7 @@ class Index:
             serial=moved.serial + offset.astype(jnp.uint32),
             goal=None if self.goal is None else jnp.full_like(moved.goal, NOWHERE),
             drawn=self.drawn if len(shape) == len(self.shape) else None,
+            timeline=self.timeline,
         )
 
     def reshape(self, *shape: int | Sequence[int]) -> "Index":
@@ -99,7 +105,9 @@ class Index:
             >>> buffer.sample(buffer.init(0), jax.random.key(0), (2, 3)).index.reshape(-1).shape
             (6,)
         """
-        return jax.tree.map(lambda x: x.reshape(*shape), self)
+        return dataclasses.replace(
+            jax.tree.map(lambda x: x.reshape(*shape), self), timeline=self.timeline
+        )
 
     @_unguarded
     def __getitem__(self, rows: Any) -> "Index":
@@ -108,7 +116,9 @@ class Index:
             x is None or x is ... or (isinstance(x, slice) and x == slice(None))
             for x in (rows if isinstance(rows, tuple) else (rows,))
         )
-        return dataclasses.replace(picked, drawn=self.drawn if stays else None)
+        return dataclasses.replace(
+            picked, drawn=self.drawn if stays else None, timeline=self.timeline
+        )
 
     def __len__(self) -> int:
         return len(self.env)

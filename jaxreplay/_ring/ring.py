@@ -3,13 +3,14 @@
 Slots are numbered `env * length + column`. A step's age is how many newer steps its ring holds.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxreplay._ops.arrays import NOWHERE, after, count, put, running_count, take
-from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.dtypes import Counter
 from jaxreplay._ops.search import split_rank
 from jaxreplay._ops.static import Static, static
 from jaxreplay._ring.types import Array, PyTree
@@ -221,3 +222,14 @@ class Ring(NamedTuple):
         return self._replace(
             size=rings.into(self.size, rings.of(self.size) - count(oldest >= 0, 0))
         )
+
+
+class Window(NamedTuple):
+    """The steps around a drawn one, by their offset from it."""
+
+    # The step at an offset. A view may read whole steps, as XLA drops the leaves that go unused.
+    read: Callable[[Array | int], PyTree]
+    # How many steps of the episode lie before and after the one at an offset.
+    extent: Callable[[Array | int], tuple[Array, Array]]
+    # How many steps the ring holds before and after the drawn one, in whatever episode.
+    held: tuple[Array, Array]

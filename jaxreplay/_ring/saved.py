@@ -1,11 +1,11 @@
 """What samplers and storages share: they have a state, and say what a checkpoint keeps of it."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaxreplay._ops.arrays import zero_unless
 from jaxreplay._ring.ring import Ring
-from jaxreplay._ring.types import Array
+from jaxreplay._ring.types import Array, PyTree
 
 Columns = dict[str, Array]
 
@@ -15,7 +15,7 @@ class Saved(NamedTuple):
 
     rows: Array  # [envs], how many
     read: Callable[[Array], Columns]  # ages [n] -> columns [envs, n, ...]
-    write: Callable[[Array, Columns], Any]  # ages and columns -> the part's state, with them in
+    write: Callable[[Array, Columns], PyTree]  # ages and columns -> the part's state, with them in
     optional: bool = False  # whether it is left out while it has no rows
 
     @classmethod
@@ -23,7 +23,7 @@ class Saved(NamedTuple):
         cls,
         ring: Ring,
         read: Callable[[Array], Columns],
-        write: Callable[[Array, Columns], Any],
+        write: Callable[[Array, Columns], PyTree],
     ) -> "Saved":
         """A row for each held step. Both functions get slots, which may be NOWHERE."""
 

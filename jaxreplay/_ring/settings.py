@@ -53,7 +53,7 @@ def _for_jit(value: Any) -> Any:
     return float(value) if isinstance(value, int | np.integer) and value > MOST else value
 
 
-def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     """Return `value` as an int from `low` to `high`. Whole floats such as `1e6` pass."""
     if type(value) is int and low <= value <= high:
         return value
@@ -75,10 +75,10 @@ def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return operator.index(value)
 
 
-def settle_whole(config: Any, high: float = math.inf, /, **lows: int) -> None:
+def settle_whole_numbers(config: object, high: float = math.inf, /, **lows: int) -> None:
     """Check whole-number fields of a frozen dataclass and store them as ints."""
     for name, low in lows.items():
-        object.__setattr__(config, name, whole(name, getattr(config, name), low, high))
+        object.__setattr__(config, name, whole_number(name, getattr(config, name), low, high))
 
 
 def check_range(name: str, value: Any, high: float = math.inf, low: float = 0) -> None:
@@ -98,12 +98,12 @@ def check_range(name: str, value: Any, high: float = math.inf, low: float = 0) -
         raise ValueError(f"{name} must be {bounds}, got {value}.")
 
 
-def check_choice(name: str, value: Any, *choices: Any) -> None:
+def check_choice(name: str, value: object, *choices: object) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def check_part(name: str, value: Any, interface: type, expected: str) -> None:
+def check_part(name: str, value: object, interface: type, expected: str) -> None:
     if value is not None and not isinstance(value, interface):
         fix = f" Write {value.__name__}(...)." if isinstance(value, type) else ""
         raise TypeError(f"{name} must be {expected}, got {value!r}.{fix}")

@@ -9,7 +9,7 @@ from jaxreplay._ops.arrays import NOWHERE, put, running_count, take
 from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring.ring import Chosen, Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
-from jaxreplay._ring.settings import settle_whole
+from jaxreplay._ring.settings import settle_whole_numbers
 from jaxreplay._ring.types import Array
 
 
@@ -36,9 +36,9 @@ class Starts:
     length: int = 1
 
     def __post_init__(self) -> None:
-        settle_whole(self, length=1)
+        settle_whole_numbers(self, length=1)
         if self.stride is not None:
-            settle_whole(self, MOST, stride=1)
+            settle_whole_numbers(self, MOST, stride=1)
 
 
 class Places(NamedTuple):

@@ -1,13 +1,16 @@
-"""The records that users hand to a buffer and get back from it."""
+"""The records that users hand to a buffer and get back, and the flags that end episodes."""
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._ops.dtypes import PyTree as PyTree
 from jaxreplay._ring.index import Index
 
 Array: TypeAlias = jax.Array
-PyTree: TypeAlias = Any
+AnyArray: TypeAlias = jax.Array | HostArray
 Scalar: TypeAlias = float | jax.Array
 
 
@@ -129,3 +132,52 @@ class Stats(NamedTuple):
     effective_sample_size: Array
     nonfinite_updates: Array
     stale_updates: Array
+
+
+FLAGS = "step.terminated", "step.truncated"
+PER_AGENT = (
+    "For one flag per agent, keep those in extras, and let this one say whether the episode ended "
+    "for all."
+)
+
+
+def is_one_number(leaf: Any) -> bool:
+    """Datasets often give a flag or a reward the shape `[1]`, which counts too."""
+    return hasattr(leaf, "shape") and math.prod(leaf.shape) == 1
+
+
+def has_episodes(example: PyTree) -> bool:
+    return isinstance(example, Transition) and all(map(is_one_number, example[4:6]))
+
+
+def has_links(example: PyTree) -> bool:
+    """Whether one step's `next_obs` can be compared with the next step's `obs`."""
+    return has_episodes(example) and example.obs is not None and example.obs == example.next_obs
+
+
+def ends(steps: Transition, shape: tuple[int, ...]) -> Array:
+    """Whether each step is its episode's last. `shape` is that of the steps' leading axes."""
+    return steps.terminated.reshape(shape) | steps.truncated.reshape(shape)
+
+
+def check_episodic(example: PyTree, user: str) -> None:
+    if not isinstance(example, Transition):
+        kind = type(example)
+        name = f"{kind.__module__}.Transition" if kind.__name__ == "Transition" else kind.__name__
+        name = "single array" if hasattr(example, "shape") else name
+        raise TypeError(
+            f"{user} needs to know where episodes end, but the example is a {name}. "
+            "Store steps as jaxreplay.Transition."
+        )
+    for name in ("terminated", "truncated"):
+        flag = getattr(example, name)
+        if is_one_number(flag):
+            continue
+        if hasattr(flag, "shape"):
+            fix = "Give init one step of one environment, with no leading axes."
+            fault = f"got shape {flag.shape}. {fix} {PER_AGENT}"
+        elif jax.tree.leaves(flag):
+            fault = f"but it is a {type(flag).__name__}. {PER_AGENT}"
+        else:
+            fault = f"but it is {flag}. If it is never set, store False."
+        raise ValueError(f"{user} needs example.{name} to be one flag, {fault}")

@@ -1,12 +1,12 @@
 """Two-level prioritized hindsight."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._ops.arrays import NOWHERE, after, nonzero, put, put_largest, take
+from jaxreplay._ops.arrays import NOWHERE, after, as_divisor, put, put_largest, take
 from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ops.segment_tree import SegmentTree
@@ -14,11 +14,10 @@ from jaxreplay._ops.table import Table
 from jaxreplay._ring.drawable import Change, Drawable
 from jaxreplay._ring.ring import Ring
 from jaxreplay._ring.saved import Columns, Saved
-from jaxreplay._ring.settings import check_range, settle_whole, traced
+from jaxreplay._ring.settings import check_range, settle_whole_numbers, traced
 from jaxreplay._ring.starts import Starts
 from jaxreplay._ring.types import Array, Scalar
-from jaxreplay._samplers.base import Draw, Sampler, Update
-from jaxreplay._samplers.weights import MAX_MASS, over_largest, power
+from jaxreplay._samplers.base import MAX_MASS, Draw, Sampler, Update, over_largest, power
 
 _UNSET = -1.0  # marks a value that no update has set; the piece's initial error stands for it
 
@@ -92,7 +91,7 @@ class GoalRanking(Sampler):
     saved_settings = ("max_episode_length", "alpha", "goal_alpha", "epsilon")
 
     def __post_init__(self) -> None:
-        settle_whole(self, MOST, max_episode_length=1)
+        settle_whole_numbers(self, MOST, max_episode_length=1)
         for name in ("alpha", "goal_alpha", "epsilon"):
             check_range(name, getattr(self, name))
         check_range("beta", self.beta, 1)
@@ -167,15 +166,15 @@ class GoalRanking(Sampler):
         by_error, by_mass = self._pairs(state.errors, slot, length - position, initial)
         goal = _choose(by_mass, noise.uniform())
         error = jnp.take_along_axis(by_error, goal[:, None], 1, mode="clip")[:, 0]
-        chance = self._pair_mass(error) / nonzero(by_step.sum(1))
+        chance = self._pair_mass(error) / as_divisor(by_step.sum(1))
 
         # E and the total mass are the same in every row, so they cancel when normalizing.
         beta = jnp.float32(self.beta if beta is None else beta)
         goal_beta = beta if self.goal_beta is None else jnp.float32(self.goal_beta)
-        log_weight = -beta * jnp.log(nonzero(mass))
-        log_weight -= goal_beta * jnp.log(nonzero(_num_pairs(length) * chance))
+        log_weight = -beta * jnp.log(as_divisor(mass))
+        log_weight -= goal_beta * jnp.log(as_divisor(_num_pairs(length) * chance))
         weight = over_largest(log_weight, mass > 0, drawable.peers)
-        return Draw(slot, mass > 0, mass / nonzero(total) * chance, weight, total, goal)
+        return Draw(slot, mass > 0, mass / as_divisor(total) * chance, weight, total, goal)
 
     def accepts(
         self, state: _State, drawable: Drawable, slot: Array, goal: Array | None
@@ -212,6 +211,28 @@ class GoalRanking(Sampler):
             step_mass=put(state.step_mass, slot, by_mass.sum(1)),
         )
 
+    def retuned(self, state: _State, drawable: Drawable, old: Self) -> _State:
+        ring, slots = drawable.ring, drawable.ring.slots
+
+        def moved(error: Array) -> Array:
+            priority = jnp.maximum(error - jnp.float32(old.epsilon), 0)
+            return jnp.where(error < 0, _UNSET, self._error(priority))
+
+        errors = state.errors.set(slots, moved(state.errors.get(slots)))
+        initial_error, first = moved(state.initial_error), ring.shift(slots, -state.position)
+        length, initial = self._length(ring, first), take(initial_error, first)
+        by_error, by_mass = self._pairs(errors, slots, length - state.position, initial)
+        step_error = jnp.where(state.step_error < 0, _UNSET, by_error.sum(1))
+        mean = self._steps(step_error, ring, first, length, initial).sum(1) / _num_pairs(length)
+        ranked = jnp.where(state.tree.leaves > 0, slots, NOWHERE)
+        return state._replace(
+            tree=state.tree.set((ranked, power(mean, self.alpha))),
+            initial_error=initial_error,
+            errors=errors,
+            step_error=step_error,
+            step_mass=jnp.where(state.step_mass < 0, _UNSET, by_mass.sum(1)),
+        )
+
     def counts(self, state: _State, drawable: Drawable) -> Array:
         """Leaves out the oldest piece if its first step is gone, and the newest if it is open."""
         ring = drawable.ring
@@ -234,7 +255,9 @@ class GoalRanking(Sampler):
         unset = self._pair_mass(take(state.initial_error, first))
         by_step = self._steps(state.step_mass, ring, first, self._length(ring, first), unset)
         own = jnp.take_along_axis(by_step, position[:, None], 1, mode="clip")[:, 0]
-        chance = state.tree.get(first) / nonzero(state.tree.root) * (own / nonzero(by_step.sum(1)))
+        chance = (
+            state.tree.get(first) / as_divisor(state.tree.root) * (own / as_divisor(by_step.sum(1)))
+        )
         return jnp.where(ring.older(slot) >= position, chance, 0)
 
     def waits_for(self, starts: Starts, ring_length: int) -> str:
@@ -290,7 +313,7 @@ class GoalRanking(Sampler):
     def _pair_mass(self, error: Array) -> Array:
         # XLA vectorises exp and log on CPU, but not pow.
         exponent = jnp.float32(self.goal_alpha)
-        mass = jnp.where(error > 0, jnp.exp(exponent * jnp.log(nonzero(error))), 0.0**exponent)
+        mass = jnp.where(error > 0, jnp.exp(exponent * jnp.log(as_divisor(error))), 0.0**exponent)
         return jnp.minimum(mass, MAX_MASS)
 
     def _length(self, ring: Ring, first: Array) -> Array:

@@ -1,20 +1,70 @@
-"""Prioritized experience replay."""
+"""Prioritized experience replay.
+
+A held step's mass enters the trees once the step is drawable, and waits until then.
+"""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._ops.arrays import after, nonzero
+from jaxreplay._ops.arrays import NOWHERE, after, as_divisor, put, put_largest, take
 from jaxreplay._ops.noise import Noise
+from jaxreplay._ops.segment_tree import SegmentTree
 from jaxreplay._ring.drawable import Change, Drawable
 from jaxreplay._ring.saved import Saved
 from jaxreplay._ring.settings import check_choice, check_range, traced
 from jaxreplay._ring.types import Array, Scalar
-from jaxreplay._samplers import weights
+from jaxreplay._samplers import base
 from jaxreplay._samplers.base import Draw, Sampler, Update
-from jaxreplay._samplers.masses import Masses
+
+
+class Masses(NamedTuple):
+    sums: SegmentTree  # of drawable steps
+    mins: SegmentTree | None  # of drawable steps
+    maxes: SegmentTree | None  # of held steps
+    waiting: Array | None  # [slots], valid for steps that are held but not drawable
+
+    @classmethod
+    def empty(cls, drawable: Drawable, mins: bool, maxes: bool) -> "Masses":
+        slots = drawable.ring.num_slots
+        return cls(
+            SegmentTree.empty("sum", slots),
+            SegmentTree.empty("min", slots) if mins else None,
+            SegmentTree.empty("max", slots) if maxes else None,
+            jnp.zeros(slots, jnp.float32) if drawable.withholds else None,
+        )
+
+    def get(self, drawable: Drawable, slot: Array) -> Array:
+        if self.waiting is None:
+            return self.sums.get(slot)
+        return jnp.where(drawable.among(slot) < 0, take(self.waiting, slot), self.sums.get(slot))
+
+    def add(self, slot: Array, mass: Array, entered: Array, evicted: Array | None) -> "Masses":
+        """Give new steps their mass. Only the steps that have `entered` count in the sums."""
+        gone: list[tuple[Array, Array | float]] = [] if evicted is None else [(evicted, 0.0)]
+        held = in_sums = [(slot, mass), *gone]
+        waiting = self.waiting
+        if waiting is not None:
+            waiting = put(waiting, slot, mass)
+            in_sums = [(slot, 0.0), *gone, (entered, take(waiting, entered))]
+        return Masses(
+            self.sums.set(*in_sums),
+            self.mins and self.mins.set(*in_sums),
+            self.maxes and self.maxes.set(*held),
+            waiting,
+        )
+
+    def update(self, drawable: Drawable, slot: Array, mass: Array) -> "Masses":
+        """Among equal slots the largest mass wins."""
+        in_sums = drawable.among(slot), mass
+        return Masses(
+            self.sums.set(in_sums, largest=True),
+            self.mins and self.mins.set(in_sums, largest=True),
+            self.maxes and self.maxes.set((slot, mass), largest=True),
+            None if self.waiting is None else put_largest(self.waiting, slot, mass),
+        )
 
 
 @traced("alpha", "beta", "epsilon")
@@ -27,7 +77,7 @@ class Prioritized(Sampler):
 
     Attributes:
         alpha: 0 is uniform, 1 is proportional to priority. Like `epsilon`, it applies when a
-            step is added or updated, so another value changes only the priorities set after it.
+            priority is set. A `Stateful` that is assigned another value applies it to all.
         beta: How far weights undo the bias, from 0 to 1. `sample(..., beta=)` overrides it.
         epsilon: Keeps a step with priority 0 drawable.
         normalize: Divide weights by the largest in the `"batch"`, by the largest possible in
@@ -87,25 +137,39 @@ class Prioritized(Sampler):
             low = ((scramble + rotation) % rows).astype(jnp.float32) * span
         slot, mass = state.sums.find(low, span, noise.uniform(state.sums.depth))
         if self.normalize == "none":
-            reference = weights.mean_mass(total, drawable.counts.sum(), drawable.peers)
+            reference = base.mean_mass(total, drawable.counts.sum(), drawable.peers)
         else:
             least = jnp.min(mass) if state.mins is None else state.mins.root
-            reference = weights.least_mass(total, least, drawable.peers)
-        weight = weights.relative_to(reference, mass, self.beta if beta is None else beta)
-        return Draw(slot, mass > 0, mass / nonzero(total), weight, total)
+            reference = base.least_mass(total, least, drawable.peers)
+        weight = base.relative_to(reference, mass, self.beta if beta is None else beta)
+        return Draw(slot, mass > 0, mass / as_divisor(total), weight, total)
 
     def update(self, state: Masses, drawable: Drawable, update: Update) -> Masses:
         return state.update(drawable, update.slot, self._mass(update.priority))
+
+    def check_retunable(self) -> None:
+        if not self.alpha:
+            raise ValueError(
+                "With alpha=0 no priorities were kept, so another alpha or epsilon cannot be "
+                "applied to the steps that are held. Start from a small alpha above 0, or move the "
+                "steps to a new Stateful."
+            )
+
+    def retuned(self, state: Masses, drawable: Drawable, old: Self) -> Masses:
+        slots = drawable.ring.slots
+        held = jnp.where(drawable.ring.older(slots) >= 0, slots, NOWHERE)
+        mass = self._mass(old.priorities(state, drawable, slots))
+        return state.add(held, mass, drawable.among(held), None)
 
     def masses(self, state: Masses) -> Array:
         return state.sums.leaves
 
     def chances(self, state: Masses, drawable: Drawable, slot: Array) -> Array:
-        return state.sums.get(slot) / nonzero(state.sums.root)
+        return state.sums.get(slot) / as_divisor(state.sums.root)
 
     def priorities(self, state: Masses, drawable: Drawable, slot: Array) -> Array:
         alpha = jnp.float32(self.alpha)
-        priority = state.get(drawable, slot) ** (1 / nonzero(alpha)) - jnp.float32(self.epsilon)
+        priority = state.get(drawable, slot) ** (1 / as_divisor(alpha)) - jnp.float32(self.epsilon)
         return jnp.where(alpha > 0, jnp.clip(priority, 0, jnp.finfo(jnp.float32).max), 1)
 
     def saved(self, state: Masses, drawable: Drawable) -> dict[str, Saved]:
@@ -117,4 +181,4 @@ class Prioritized(Sampler):
         return {"priorities": table}
 
     def _mass(self, priority: Array) -> Array:
-        return weights.power(priority + jnp.float32(self.epsilon), self.alpha)
+        return base.power(priority + jnp.float32(self.epsilon), self.alpha)

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import lax
 
-from jaxreplay._ops.arrays import NOWHERE, delayed, nonzero, put, put_largest, take
+from jaxreplay._ops.arrays import NOWHERE, as_divisor, delayed, put, put_largest, take
 from jaxreplay._ops.dtypes import rounded_up
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ring.drawable import Drawable
@@ -58,9 +58,9 @@ class Uniform(Sampler):
             rank, mask = _distinct(total, noise), jnp.arange(rows, dtype=jnp.int32) < total
             if peers.count > 1:  # a shard that runs out of steps fills fewer rows
                 filled = jnp.minimum(peers.sum(mass) / peers.count, rows)
-                weight = filled / nonzero(jnp.minimum(mass, rows))
+                weight = filled / as_divisor(jnp.minimum(mass, rows))
         return Draw(
-            drawable.nth(rank, counts), mask, jnp.full(rows, 1 / nonzero(mass)), weight, mass
+            drawable.nth(rank, counts), mask, jnp.full(rows, 1 / as_divisor(mass)), weight, mass
         )
 
 

@@ -1,7 +1,11 @@
-"""`Stateful`: replay for Python loops. It is three objects, each inside the one before:
+"""`Stateful`: replay for Python loops.
 
-    Stateful -> RateLimiter -> Prefetcher -> [OffloadingStore ->] Store
+    Stateful -> Gateway -> Coordinator -> store, offloader, prefetcher, limit, checker, monitor
 
-Every call reaches them through the `Gateway`, which holds the lock and does all the waiting.
-docs/contributing.md lists the rules that keep `Stateful`'s promises, and where each one lives.
+docs/contributing.md says what each does. Code outside this folder uses only the names below.
 """
+
+from jaxreplay._stateful.rate_limit import RateLimit
+from jaxreplay._stateful.stateful import Stateful, reader_of, state_with
+
+__all__ = ["RateLimit", "Stateful", "reader_of", "state_with"]

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxreplay._ring.spec import named_leaves
+from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.types import PyTree
-from jaxreplay._util.warn import warn
+from jaxreplay._util.messages import warn
 
 MOST_BYTES = 2**29  # that are read ahead, over all leaves
 

@@ -17,7 +17,7 @@ from jax import lax
 
 from jaxreplay._buffer.checked import PriorityUpdate, Steps
 from jaxreplay._ops.arrays import NOWHERE, aligned_bytes
-from jaxreplay._ops.dtypes import from_bits
+from jaxreplay._ops.dtypes import DType, HostArray, from_bits
 from jaxreplay._ring.types import Array
 
 _SMALL = 2**14  # bytes; a larger array travels as an argument of its own
@@ -30,14 +30,14 @@ _WORDS = operator.itemgetter(1)
 class Record(NamedTuple):
     """The arguments of one `add` or `update_priorities`, copied."""
 
-    form: "Form"
+    layout: "RecordLayout"
     words: bytes  # the small arrays, end to end
-    large: Sequence[Any]  # the other arrays, each `[1, ...]`
+    large: Sequence[HostArray]  # the other arrays, each `[1, ...]`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Form:
-    """How the arguments of one kind of write lie in a record. Equal forms are one object."""
+class RecordLayout:
+    """How the arguments of one kind of write lie in a record. Equal layouts are one object."""
 
     is_add: bool  # or else it is an update of priorities
     arrays: tuple[jax.ShapeDtypeStruct | None, ...]  # `None` for an argument that was left out
@@ -107,28 +107,32 @@ class Form:
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
-_interned = functools.cache(Form)
+_interned = functools.cache(RecordLayout)
 
 
-def form_of(write: Steps | PriorityUpdate) -> Form:
+def layout_of(write: Steps | PriorityUpdate) -> RecordLayout:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), write.arrays)
     return _interned(isinstance(write, Steps), tuple(shapes))
 
 
-def update_form(shape: tuple[int, ...], has_goal: bool, priority: Any) -> Form:
+def update_layout(shape: tuple[int, ...], has_goal: bool, priority: DType) -> RecordLayout:
     """Of `update_priorities` for a whole batch, without `where`. `priority` is a dtype."""
     dtypes = np.int32, np.uint32, np.int32 if has_goal else None, priority, None
     return _interned(False, jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x), dtypes))
 
 
 def joined(
-    update: Form | None, add: Form | None, rows: int, records: list[Record], tail: bytes
-) -> tuple[Any, list[Any]]:
+    update: RecordLayout | None,
+    add: RecordLayout | None,
+    rows: int,
+    records: list[Record],
+    tail: bytes,
+) -> tuple[HostArray, list[HostArray]]:
     """Records as a cycle takes them, with blank ones for what is missing of an update and `rows`.
 
     Returns the small arrays of all records and then the `tail`, as uint32, and the large arrays.
     """
-    if update and not (records and records[0].form is update):
+    if update and not (records and records[0].layout is update):
         records = [update.blank, *records]
     large = [*records[0].large] if update else []
     if add:
@@ -139,7 +143,7 @@ def joined(
     return np.frombuffer(b"".join((*map(_WORDS, records), tail)), np.uint32), large
 
 
-def _aligned(array: Any) -> Any:
+def _aligned(array: HostArray) -> HostArray:
     """A copy `[1, ...]`."""
     copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(1, *array.shape)
     copy[0] = array

@@ -6,53 +6,51 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxreplay._checkpoint import folder, io, packs
+from jaxreplay._checkpoint.files import Entry, Manifest
 from jaxreplay._checkpoint.tables import PADDING, Block, Source, Table
 from jaxreplay._offload import runs
 from jaxreplay._offload.offloader import Offloader
+from jaxreplay._ops.dtypes import HostArray
 
 
-class SavedFrames(NamedTuple):
-    """The compressed runs of one moment. Frames may be added while it is in use, but not freed."""
+def begin_save(offloader: Offloader) -> Callable[[Path], Entry]:
+    """Returns the work of writing the frames of this moment. None may be freed until it is done.
 
-    offloader: Offloader
-    keys: Any
-    blob_of: Callable[[int], bytes]
+    That builds on the checkpoint in the folder, if it is this offloader's own.
+    """
+    keys, blob_of = offloader.frames.snapshot()
 
-    @classmethod
-    def of(cls, offloader: Offloader) -> "SavedFrames":
-        return cls(offloader, *offloader.frames.snapshot())
-
-    def write(self, generation: Path) -> dict[str, Any]:
-        """Returns the manifest's entry. It builds on the checkpoint there, if that is its own."""
+    def write(generation: Path) -> Entry:
         earlier = None
         with contextlib.suppress(OSError, ValueError):
             theirs = folder.read_manifest(generation.parent).get("offloaded")
-            earlier = theirs if _digest(theirs) in self.offloader.checkpoints else None
-        entry = {"columns": self.offloader.placeholders.columns}
-        entry |= packs.write(generation, self.keys, self.blob_of, earlier)
-        self.offloader.checkpoints.add(_digest(entry))
+            earlier = theirs if _digest(theirs) in offloader.checkpoints else None
+        entry = {"columns": offloader.placeholders.columns}
+        entry |= packs.write(generation, keys, blob_of, earlier)
+        offloader.checkpoints.add(_digest(entry))
         return entry
+
+    return write
 
 
 def source(
-    offloader: Offloader, path: Path, manifest: dict[str, Any], label: str | None = None
+    path: Path, manifest: Manifest, label: str | None, offloader: Offloader | None
 ) -> Source:
-    """A checkpoint's tables with numbers for their frames, which go to the empty `offloader`."""
+    """A checkpoint's tables. An empty `offloader` gets the frames, and the tables their numbers."""
     theirs = manifest.get("offloaded")
     saved = packs.Packs.open(path, theirs) if theirs else None
-    if not (saved and _numbers_hold(offloader, manifest, saved.keys)):
+    if not (offloader and saved and _numbers_hold(offloader, manifest, saved.keys)):
         return numbered(offloader, io.source(path, manifest, label=label))
     offloader.frames.adopt(saved.contents(label))
     offloader.checkpoints.add(_digest(theirs))
     return io.source(path, manifest, with_frames=False)
 
 
-def _numbers_hold(offloader: Offloader, manifest: dict[str, Any], keys: Any) -> bool:
+def _numbers_hold(offloader: Offloader, manifest: Manifest, keys: HostArray) -> bool:
     """A frame's number names its leaf by position, and twins in `obs` and `next_obs` share one."""
     placeholders = offloader.placeholders
     theirs, ours = (
@@ -66,8 +64,10 @@ def _numbers_hold(offloader: Offloader, manifest: dict[str, Any], keys: Any) -> 
     )
 
 
-def numbered(offloader: Offloader, source: Source) -> Source:
+def numbered(offloader: Offloader | None, source: Source) -> Source:
     """Tables that hold frames, as tables that hand those to `offloader` and hold their numbers."""
+    if offloader is None:
+        return source
     tables = dict(source.tables)
     for name in offloader.placeholders.columns:
         tables[name] = functools.partial(_numbered, offloader, name, tables[name])
@@ -75,7 +75,7 @@ def numbered(offloader: Offloader, source: Source) -> Source:
 
 
 def _numbered(
-    offloader: Offloader, name: str, table: Table, names: list[str], _: Any
+    offloader: Offloader, name: str, table: Table, names: list[str], _: object
 ) -> Iterator[Block]:
     frames = offloader.frames
     for ages, block in table(names, None):
@@ -98,5 +98,5 @@ def _numbered(
         yield ages, block
 
 
-def _digest(entry: Any) -> bytes:
+def _digest(entry: object) -> bytes:
     return hashlib.sha256(json.dumps(entry, sort_keys=True).encode()).digest()

@@ -1,37 +1,50 @@
-"""`Stateful`'s public methods. Each checks its arguments, and passes them to the `Gateway`."""
+"""`Stateful`'s public methods. Each passes its arguments through the gateway to the coordinator."""
 
 import functools
+import multiprocessing
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing import context, reduction
+from pathlib import Path
 from typing import Any, Self
 
 import jax
-import numpy as np
 
-from jaxreplay._buffer import inspection, reading, stats, writing
-from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.methods import BatchSize, ViewChoice, overrides
-from jaxreplay._buffer.operation import Operation
-from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._offload.settings import Offload
-from jaxreplay._ops.dtypes import MOST, is_key
+from jaxreplay._buffer import reading, stats
+from jaxreplay._buffer.checked import EpisodeEnds, Steps
+from jaxreplay._buffer.methods import BatchSize, Overrides, ViewChoice, overrides
+from jaxreplay._buffer.operation import Operation, engine_of
+from jaxreplay._buffer.reader import Reader
+from jaxreplay._buffer.sharded import AnyBuffer
+from jaxreplay._checkpoint import io
+from jaxreplay._checkpoint.files import Manifest
+from jaxreplay._diagnose.diagnosis import Examiner
+from jaxreplay._offload.placeholders import Offload
+from jaxreplay._ops.context import JaxContext
+from jaxreplay._ops.devices import Device
+from jaxreplay._ops.dtypes import MOST
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers
-from jaxreplay._ring.fields import Name
-from jaxreplay._ring.flags import check_episodic
 from jaxreplay._ring.index import Index
-from jaxreplay._ring.settings import whole
+from jaxreplay._ring.names import Field
+from jaxreplay._ring.settings import check_choice, whole_number
 from jaxreplay._ring.state import State
-from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats, Transition
+from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats, Transition, check_episodic
 from jaxreplay._samplers.uniform import Uniform
-from jaxreplay._stateful import adding_episodes, opening, pickling, saving, streaming
-from jaxreplay._stateful.gateway import Gateway, let_others_in
-from jaxreplay._stateful.rate_limit import RateLimit, RateLimiter
+from jaxreplay._stateful import bulk, pickling, saving, snapshot
+from jaxreplay._stateful.coordinator import Coordinator
+from jaxreplay._stateful.gateway import AbsentGateway, Gateway
+from jaxreplay._stateful.placement import Output, Placement
+from jaxreplay._stateful.rate_limit import RateLimit
+from jaxreplay._stateful.snapshot import Options, Snapshot
+from jaxreplay._util.waiting import let_others_in
+from jaxreplay._views.base import check_suits
 from jaxreplay._writers.server import Server
 from jaxreplay._writers.writer import Writer
 
-_PATIENCE = 10.0  # seconds that `close` waits for the writers' threads
+_OPTIONS = "seed", "device", "output", "prefetch", "limit", "offload", "check"
 
 
 class Stateful:
@@ -67,27 +80,31 @@ class Stateful:
 
     def __init__(
         self,
-        buffer: Buffer | Sharded,
+        buffer: AnyBuffer,
         example: PyTree,
         seed: int = 0,
         *,
-        device: Any = None,
-        output: Any = None,
+        device: Device | None = None,
+        output: Output = None,
         prefetch: int = 0,
         limit: RateLimit | None = None,
         offload: Offload | None = None,
         check: bool = True,
     ) -> None:
-        settings = opening.Settings(seed, device, output, prefetch, limit, offload, check)
-        self._start(opening.empty(buffer, example, settings))
+        engine_of(buffer)  # refuses what is no buffer
+        options = Options(
+            Placement.checked(buffer, device, output), prefetch, limit, offload, check
+        )
+        self._start(options, lambda: snapshot.empty(buffer, example, options, seed))
 
     @classmethod
     def open(
         cls,
         path: str | os.PathLike[str],
-        buffer: Buffer | Sharded | None = None,
+        buffer: AnyBuffer | None = None,
         *,
         stack_index: int | tuple[int, ...] | None = None,
+        continued: bool | None = None,
         **options: Any,
     ) -> Self:
         """Returns a `Stateful` that holds a checkpoint. It needs no example.
@@ -99,8 +116,10 @@ class Stateful:
         Args:
             path: A folder that any release's `save` or `Stateful.save` wrote.
             buffer: As for `jaxreplay.load`. By default one with the saved settings, no view, and
-                just room for the steps. `GoalRanking` becomes `Uniform`, as no callback is saved.
+                just room for the steps, which refuses to overwrite them. `GoalRanking` becomes
+                `Uniform`, as no callback is saved.
             stack_index: Which state to take, if a stack of them was saved.
+            continued: As for `load`.
             **options: The constructor's. A `seed` takes the place of the saved key.
 
         Examples:
@@ -109,13 +128,30 @@ class Stateful:
             >>> print(jxr.Stateful.open("replay").sample(2).data["x"])
             [7 7]
         """
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"open has no option {min(unknown)!r}. It takes {', '.join(_OPTIONS)}.")
+        check_choice("continued", continued, None, True, False)
+        keys = snapshot.first_keys(options.pop("seed")) if "seed" in options else None
+        placement = Placement.checked(
+            buffer, options.pop("device", None), options.pop("output", None)
+        )
         replay = cls.__new__(cls)
-        replay._start(opening.opened(path, buffer, stack_index, options))
+
+        def start(path: Path, saved: Manifest) -> None:
+            given: dict[str, Any] = options | {"offload": saving.offload_for(saved, options)}
+            chosen = Options(placement, may_overwrite=bool(buffer), has_own_example=False, **given)
+            source = functools.partial(saving.opened, path, saved, buffer, stack_index, continued)
+            replay._start(chosen, lambda: source(chosen, keys))
+
+        with JaxContext()():
+            io.read(path, start)
         return replay
 
     @property
-    def buffer(self) -> Buffer | Sharded:
+    def buffer(self) -> AnyBuffer:
         """Returns what it wraps. Another that fits the state may be assigned; that compiles anew.
+
+        With another `alpha` or `epsilon`, the chances of all held steps are computed anew.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4, sampler=jxr.Prioritized()), 0)
@@ -123,11 +159,12 @@ class Stateful:
             >>> replay.buffer.sampler.beta
             1.0
         """
-        return self._gateway.limiter.store.buffer
+        return self._gateway.coordinator.buffer
 
     @buffer.setter
-    def buffer(self, buffer: Buffer | Sharded) -> None:
-        saving.assign_buffer(self._gateway, buffer)
+    def buffer(self, buffer: AnyBuffer) -> None:
+        engine_of(buffer)  # refuses what is no buffer
+        self._swap(lambda old, options: snapshot.with_buffer(old, buffer, options))
 
     @property
     def state(self) -> State:
@@ -145,11 +182,13 @@ class Stateful:
             >>> len(replay)
             0
         """
-        return self._gateway.run(lambda limiter: limiter.store.state)
+        return self._gateway.run(Coordinator.state)
 
     @state.setter
     def state(self, state: State) -> None:
-        saving.assign_state(self._gateway, state, self._server.open_rings)
+        checks.instance("state", state, State, "what init, add or load returned")
+        writers = self._server.open_rings
+        self._swap(lambda old, options: snapshot.with_state(old, state, options, writers()))
 
     @property
     def key(self) -> Array:
@@ -161,16 +200,12 @@ class Stateful:
             >>> print(replay.key)
             [0 5]
         """
-        return self._gateway.run(lambda limiter: limiter.prefetcher.key)
+        return self._gateway.run(Coordinator.key)
 
     @key.setter
     def key(self, key: Array) -> None:
-        def restart(limiter: RateLimiter) -> None:
-            words = np.asarray(jax.random.key_data(key) if is_key(key.dtype) else key)
-            limiter.prefetcher.restart(int(words[0]) | int(words[-1]) << 32)
-
         checks.untraced(key := checks.key(key, "Stateful.key"))
-        self._gateway.run(restart)
+        self._gateway.run(lambda coordinator: coordinator.draw_from(key))
 
     def add(
         self,
@@ -193,11 +228,11 @@ class Stateful:
             1
         """
         gateway = self._gateway
-        if env is not None:
-            env = gateway.checker.rings(env)
-        gateway.write(checked := gateway.checker.add(step, where, priority, env), timeout)
-        if gateway.monitor.added(checked):
-            gateway.check_data()
+        checker = gateway.coordinator.checker
+        checked = checker.add(step, where, priority, None if env is None else checker.rings(env))
+        gateway.run_small(Coordinator.try_write, Coordinator.write, checked, timeout)
+        if gateway.coordinator.monitor.added(checked):
+            bulk.check_data(gateway)
 
     def extend(
         self,
@@ -220,8 +255,7 @@ class Stateful:
             >>> len(replay)
             3
         """
-        env = self._gateway.checker.rings(env)
-        streaming.extend(self._gateway, steps, where, priority, env, timeout)
+        bulk.extend(self._gateway, steps, where, priority, env, timeout)
 
     def add_episodes(
         self,
@@ -234,8 +268,9 @@ class Stateful:
 
         It reads one at a time, so `tqdm` around them shows its progress. Each goes to the ring
         with the fewest steps, and ends there: as truncated, if its last step has no flag. An
-        episode that was open in that ring ends first. If steps are overwritten, it warns. An
-        error names the episode, and says how many were stored before it.
+        episode that was open in that ring ends first. It may overwrite older steps, but raises
+        before it would overwrite one of its own. An error names the episode, and says how many
+        were stored before it.
 
         Args:
             episodes: Any iterable of `Transition`s. None may be longer than a ring.
@@ -249,10 +284,8 @@ class Stateful:
             >>> [episode.truncated.tolist() for episode in replay.episodes()]
             [[False, False, True], [False, True]]
         """
-        gateway, leased = self._gateway, self._server.leased_rings
-        check_episodic(gateway.checker.spec.step, "add_episodes")
-        gateway.run(lambda _: gateway.check_open())
-        adding_episodes.add_episodes(gateway, episodes, gateway.checker.rings(env), leased, timeout)
+        check_episodic(self._gateway.coordinator.spec.step, "add_episodes")
+        bulk.add_episodes(self._gateway, episodes, env, self._server.leased_rings, timeout)
 
     def sample(
         self,
@@ -276,19 +309,16 @@ class Stateful:
         """
         if checks.is_one_key(batch_size):
             raise TypeError("Stateful owns its key, so call sample(batch_size) without one.")
-        gateway, changes = self._gateway, overrides(view, sampler)
-
-        def draw(limiter: RateLimiter) -> Any:
-            gateway.check_open()
-            return limiter.draw(checks.batch_shape(batch_size, beta), beta, changes)
-
-        batch: Batch | None = gateway.run(draw, timeout)
-        if changes:
-            gateway.monitor.look_at(changes.get("view"))
-        if gateway.monitor.left <= 0:
-            gateway.check_data()
+        gateway, given = self._gateway, overrides(view, sampler)
+        if given:
+            self._checked(given)
+        batch: Batch | None = gateway.run(
+            lambda coordinator: coordinator.sample(batch_size, beta, given), timeout
+        )
+        if gateway.coordinator.monitor.left <= 0:
+            bulk.check_data(gateway)
         if batch is None:
-            why = self._gateway.examiner().drought() or "it is empty. Add steps first."
+            why = Examiner(reader_of(self)).why_no_draw() or "it is empty. Add steps first."
             raise ValueError(
                 f"Cannot sample: {why[0].lower()}{why[1:]} can_sample() says when it is ready."
             )
@@ -306,7 +336,8 @@ class Stateful:
             >>> print(replay.stats().max_priority)
             5.0
         """
-        self._gateway.write(self._gateway.checker.update_priorities(index, priority, where))
+        checked = self._gateway.coordinator.checker.update_priorities(index, priority, where)
+        self._gateway.run_small(Coordinator.try_write, Coordinator.write, checked)
 
     def end_episodes(self, where: Numbers | None = None, *, env: Numbers | None = None) -> None:
         """As `Buffer.end_episodes`.
@@ -319,8 +350,9 @@ class Stateful:
             >>> print(replay.sample(1).data.truncated)
             [ True]
         """
-        checker = self._gateway.checker
-        self._gateway.write(checker.end_episodes(where, checker.rings(env)))
+        checker = self._gateway.coordinator.checker
+        checked = checker.end_episodes(where, checker.rings(env))
+        self._gateway.run(lambda coordinator: coordinator.write(checked))
 
     def rewrite(self, index: Index, values: PyTree, where: Numbers | None = None) -> None:
         """As `Buffer.rewrite`.
@@ -332,8 +364,7 @@ class Stateful:
             >>> print(replay.sample(1).data["y"])
             [9]
         """
-        self._gateway.call(writing.rewrite, index, values, where)
-        self._gateway.monitor.forget()
+        self._gateway.run(lambda coordinator: coordinator.rewrite(index, values, where))
 
     def pop(self, length: int) -> tuple[PyTree, Array]:
         """As `Buffer.pop`, but it returns only `(steps, mask)`.
@@ -346,8 +377,8 @@ class Stateful:
             >>> print(replay.pop(2)[0], len(replay))
             [0 1] 1
         """
-        length = whole("length", length, 1, MOST)
-        return self._gateway.run(lambda limiter: limiter.pop(length))
+        length = whole_number("length", length, 1, MOST)
+        return self._gateway.run(lambda coordinator: coordinator.pop(length))
 
     def read(self, index: Index, *, view: ViewChoice = ...) -> Batch:
         """Returns a `Batch` of these steps, as `Buffer.read` does.
@@ -358,10 +389,8 @@ class Stateful:
             >>> print(replay.read(replay.locate([0, -1]).shift(1)).mask)
             [ True False]
         """
-        changes = overrides(view)
-        batch: Batch = self._gateway.run(lambda limiter: limiter.prefetcher.read(index, changes))
-        self._gateway.monitor.look_at(changes.get("view"))
-        return batch
+        given = self._checked(overrides(view))
+        return self._gateway.run(lambda coordinator: coordinator.read(index, given))
 
     def locate(self, position: Numbers, env: Numbers | None = None) -> Index:
         """Returns an `Index` of the steps at these positions, as `Buffer.locate` does.
@@ -372,7 +401,7 @@ class Stateful:
             >>> print(replay.read(replay.locate([0, -1])).data)
             [0 2]
         """
-        return self._delivered(reading.locate, position, env)
+        return self._gateway.run(lambda coordinator: coordinator.locate(position, env))
 
     def extent(self, index: Index) -> tuple[Array, Array]:
         """Returns `(before, after)`, as `Buffer.extent` does.
@@ -383,7 +412,7 @@ class Stateful:
             >>> print(*replay.extent(replay.locate([0, -1])))
             [0 2] [2 0]
         """
-        return self._delivered(reading.extent, index)
+        return self._gateway.run(lambda coordinator: coordinator.look_up(reading.extent, index))
 
     def heads(self) -> Array:
         """Returns where each ring's next step goes, as `Buffer.heads` does.
@@ -392,7 +421,7 @@ class Stateful:
             >>> print(jxr.Stateful(jxr.Buffer(4, num_envs=2), 0).heads())
             [0 0]
         """
-        return self._gateway.call(stats.heads)
+        return self._call(stats.heads)
 
     def can_sample(self, min_size: float = 1) -> bool:
         """Returns whether at least `min_size` steps can be drawn.
@@ -401,7 +430,7 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).can_sample()
             False
         """
-        return bool(self._gateway.get(stats.can_sample, min_size))
+        return bool(self._get(stats.can_sample, min_size))
 
     def can_add(self, time: int = 1) -> bool:
         """Returns whether `time` more steps fit in every ring, as `Buffer.can_add` does.
@@ -410,7 +439,7 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).can_add(5)
             False
         """
-        return bool(self._gateway.get(stats.can_add, time))
+        return bool(self._get(stats.can_add, time))
 
     def contents(self) -> tuple[PyTree, Array]:
         """Returns `(steps, mask)` of all that is held, as `Buffer.contents` does.
@@ -421,7 +450,7 @@ class Stateful:
             >>> print(*replay.contents())
             [7 0 0 0] [ True False False False]
         """
-        return jax.block_until_ready(self._gateway.call(reading.contents))
+        return jax.block_until_ready(self._gateway.run(Coordinator.contents))
 
     def stats(self) -> Stats:
         """Returns `Stats`, as `Buffer.stats` does.
@@ -430,7 +459,7 @@ class Stateful:
             >>> print(jxr.Stateful(jxr.Buffer(4), 0).stats().is_full)
             False
         """
-        return self._gateway.call(stats.stats)
+        return self._call(stats.stats)
 
     def summary(self) -> dict[str, float]:
         """Returns the dict of `Buffer.summary`, as Python numbers.
@@ -439,7 +468,7 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).summary()["drawable"]
             0
         """
-        return {name: x.item() for name, x in self._gateway.get(inspection.summary).items()}
+        return {name: x.item() for name, x in self._get(stats.summary).items()}
 
     def inspect(self, index: Index) -> dict[str, Array]:
         """Returns each step's `priority`, `probability`, `age` and `env`, as `Buffer.inspect` does.
@@ -450,7 +479,7 @@ class Stateful:
             >>> print(replay.inspect(replay.locate([0, -1]))["age"])
             [2 0]
         """
-        return self._delivered(inspection.inspect, index)
+        return self._gateway.run(lambda coordinator: coordinator.look_up(stats.inspect, index))
 
     def diagnose(self) -> list[str]:
         """Returns a sentence for each fault in what is held, as `jaxreplay.diagnose` does.
@@ -461,12 +490,12 @@ class Stateful:
             >>> jxr.Stateful(jxr.Buffer(4), 0).diagnose()
             []
         """
-        return self._gateway.examiner().everything()
+        return Examiner(reader_of(self)).everything()
 
     def __len__(self) -> int:
-        return int(self._gateway.get(stats.size))
+        return int(self._get(stats.size))
 
-    def episodes(self, fields: Name | Iterable[Name] | None = None) -> Iterator[Transition]:
+    def episodes(self, fields: Field | Iterable[Field] | None = None) -> Iterator[Transition]:
         """Returns an iterator over the held episodes, each as NumPy steps `[time, ...]`.
 
         They come ring after ring, oldest first, and are read a block at a time. A ring's first
@@ -483,8 +512,8 @@ class Stateful:
             >>> [len(episode.reward) for episode in replay.episodes("reward")]
             [2, 1]
         """
-        check_episodic(self._gateway.checker.spec.step, "episodes")
-        return streaming.episodes(self._gateway, fields)
+        check_episodic(self._gateway.coordinator.spec.step, "episodes")
+        return reader_of(self).episodes(fields)
 
     def writer(self, env: Numbers) -> Writer:
         """Returns a `Writer`, with which a thread or another process adds to the rings `env`.
@@ -501,13 +530,12 @@ class Stateful:
         """
         gateway, server = self._gateway, self._server
 
-        def lease(limiter: RateLimiter) -> Writer:
-            gateway.check_open()
+        def lease(coordinator: Coordinator) -> Writer:
+            coordinator.check_open()
             if not server.folder:  # its threads would keep a dropped buffer in memory
-                weakref.finalize(self, _close, gateway, server)
-            may_wait = limiter.balance is None or limiter.balance.limit.block_adds
-            rings = checks.rings(env, gateway.checker.envs)
-            return server.writer(gateway.checker.rules, rings, may_wait)
+                weakref.finalize(self, _close, gateway, server, collects=False)
+            rings, limit = checks.rings(env, coordinator.parts.envs), coordinator.options.limit
+            return server.writer(coordinator.checker.rules, rings, not limit or limit.block_adds)
 
         checks.untraced(env)
         return gateway.run(lease)
@@ -529,14 +557,25 @@ class Stateful:
             >>> print(replay.buffer.size(jxr.load("replay", replay.buffer, 0)))
             1
         """
-        saving.save(self._gateway, path, self._server.open_rings)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+        def begin(coordinator: Coordinator, saving_lock: threading.Lock) -> Callable[[], None]:
+            still = coordinator.held_still(saving_lock)
+            return saving.begin_save(path, still, coordinator.options, self._server.open_rings())
+
+        self._gateway.run_long(begin)
+
+    def load(self, path: str | os.PathLike[str], *, continued: bool | None = None) -> None:
         """Go on from a checkpoint, so that the same batches follow.
 
         What may differ from the saved buffer is as for `jaxreplay.load`, and so may `offload`.
         With other settings than were saved, the batches drawn ahead are dropped. Writers' open
         episodes end. If loading fails, all is left as it was.
+
+        Args:
+            path: A folder that `save` or `jaxreplay.save` wrote.
+            continued: Whether each ring's next step goes on with its open episode. By default it
+                does only if its `obs` is exactly that episode's last `next_obs`. Otherwise the
+                episode ends as truncated, when that step comes.
 
         Examples:
             >>> replay, later = (jxr.Stateful(jxr.Buffer(4), 0) for _ in range(2))
@@ -546,13 +585,16 @@ class Stateful:
             >>> later.sample(9).data.tolist() == replay.sample(9).data.tolist()
             True
         """
-        saving.load(self._gateway, path, self._server.open_rings)
+        check_choice("continued", continued, None, True, False)
+        writers = self._server.open_rings
+        self._swap(lambda old, options: saving.loaded(path, old, options, continued, writers))
 
     def close(self) -> None:
         """Make `add`, `extend`, `sample` and writers raise `RuntimeError`, also where they wait.
 
-        It ends its threads. What is stored can still be read and saved. Close or flush writers
-        first, or their last steps are lost. Leaving a `with` block calls it.
+        It first collects the steps that writers have accepted, past any rate limit, and then ends
+        its threads. If a writer stays silent for 10 s, it closes all the same, and then raises.
+        What is stored can still be read and saved. Leaving a `with` block calls it.
 
         Examples:
             >>> with jxr.Stateful(jxr.Buffer(4), 0) as replay:
@@ -560,39 +602,105 @@ class Stateful:
             >>> len(replay)
             1
         """
-        if not self._gateway.is_forked:
-            _close(self._gateway, self._server)
-            self._gateway.limiter.prefetcher.close()
+        if failed := _close(self._gateway, self._server, collects=True):
+            raise RuntimeError(
+                f"The Stateful is closed, but the last steps of {failed} of its writers could not "
+                "be collected. Their processes do not answer, or the steps could not be stored. "
+                "All that is held can still be read and saved."
+            )
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            return self.close()
+        _close(self._gateway, self._server, collects=True)  # the first error is the one to show
 
-    def __getstate__(self) -> dict[str, Any]:
-        return pickling.pickled(self._gateway)
+    def __getstate__(self) -> pickling.Pickled:
+        return self._gateway.run(lambda now: pickling.pickled(now.snapshot(), now.options))
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        self._start(pickling.unpickled(saved))
+    def __setstate__(self, saved: pickling.Pickled) -> None:
+        options = pickling.options_in(saved)
+        self._start(options, lambda: pickling.unpickled(saved, options))
 
-    def _start(self, gateway: Gateway) -> None:
-        while_waiting = functools.partial(let_others_in, gateway.changed)
-        self._gateway, self._server = gateway, Server(gateway.write_in_turns, while_waiting)
+    def _start(self, options: Options, source: Callable[[], Snapshot]) -> None:
+        self._gateway = Gateway(options.context, lambda wake: Coordinator(source(), options, wake))
+        self._server = Server(_ForWriters(self._gateway))
 
-    def _delivered(self, operation: Operation, *arguments: Any) -> Any:
-        """An operation's result, on the device that batches go to."""
-        return self._gateway.run(
-            lambda limiter: limiter.prefetcher.delivered(limiter.store.call(operation, *arguments))
+    def _swap(self, source: Callable[[Snapshot, Options], Snapshot]) -> None:
+        """Go on from the snapshot that `source` makes of the present one."""
+        self._gateway.swap(
+            lambda old: old.successor(source(old.snapshot(), old.options)), Coordinator.retire
         )
 
+    def _call(self, operation: Operation, *arguments: object) -> Any:
+        return self._gateway.run(lambda coordinator: coordinator.call(operation, *arguments))
 
-def _close(gateway: Gateway, server: Server) -> None:
+    def _get(self, operation: Operation, *arguments: object) -> Any:
+        """An operation's result, as NumPy."""
+        result = self._call(operation, *arguments)
+        return self._gateway.unlocked(lambda: jax.device_get(jax.block_until_ready(result)))
+
+    def _checked(self, given: Overrides) -> Overrides:
+        if view := given.get("view"):
+            coordinator = self._gateway.coordinator
+            if coordinator.options.has_own_example:
+                check_suits(view, coordinator.spec.step)
+            coordinator.monitor.look_at(view)
+        return given
+
+
+class _ForWriters:
+    """The `Learner` of a server. It does not hold the `Stateful`, which must be free to go."""
+
+    def __init__(self, gateway: Gateway[Coordinator]) -> None:
+        self.gateway, self.wake = gateway, gateway.wake
+
+    def write_some(self, steps: Steps, past_limit: Callable[[], bool]) -> int:
+        return self.gateway.run(lambda coordinator: coordinator.write_some(steps, past_limit()))
+
+    def end_episodes(self, ends: EpisodeEnds) -> None:
+        self.gateway.run(lambda coordinator: coordinator.write(ends))
+
+    def while_waiting(self) -> None:
+        let_others_in(self.gateway.changed)
+
+
+def reader_of(replay: Stateful) -> Reader:
+    return bulk.reader(replay._gateway)
+
+
+def state_with(buffer: AnyBuffer, example: PyTree, episodes: Iterable[PyTree]) -> State:
+    """A new state that holds these episodes, whose steps need not be `Transition`s."""
+    replay = Stateful(buffer, example, check=False)
+    bulk.add_episodes(replay._gateway, episodes, None, list, None)
+    return replay.state
+
+
+def _close(gateway: Gateway[Coordinator], server: Server, collects: bool) -> int:
+    """Returns how many writers may have lost steps."""
     if gateway.is_forked:
-        return
+        return 0
     with gateway.lock:
-        gateway.is_closed = True
-        gateway.wake()
-    server.close()
-    # A thread that is still inside JAX when Python exits would abort the process.
-    server.join(_PATIENCE)
+        gateway.coordinator.close()
+    failed = server.close(collects)
+    if collects:  # a finalizer may run in that very thread
+        gateway.coordinator.finish_prefetching()
+    return failed
+
+
+def _for_another_process(replay: Stateful) -> Any:
+    """A child gets one that refuses every call, as after a fork. A child may return a copy."""
+    if multiprocessing.parent_process() and not context.get_spawning_popen():
+        return replay.__reduce_ex__(2)
+    return _absent, ()
+
+
+def _absent() -> Stateful:
+    replay: Any = Stateful.__new__(Stateful)
+    replay._gateway = replay._server = AbsentGateway()
+    return replay
+
+
+reduction.ForkingPickler.register(Stateful, _for_another_process)

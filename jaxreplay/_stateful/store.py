@@ -2,8 +2,16 @@
 
 Why a step is neither lost nor written twice: one `list.append` accepts it, and from then on it is
 either waiting or in the state. It moves only in `flush` and `draw`, which replace the state and
-then drop what they wrote. Nothing can come between those two: the `Gateway` keeps other threads
-and signal handlers out, and a program that could run out of memory is never given the state.
+then drop what they wrote. The `Gateway` lets no other thread or signal handler come between.
+
+A program that fails takes a donated state with it. This is why each of them does not:
+- Its arguments have passed their checks, and have been computed. So no failure comes in with them.
+- A cycle writes at most a few megabytes, and draws along only a batch of at most `_SMALL_BATCH`.
+  A larger one is drawn by a program that donates nothing.
+- Steps come in blocks, of at most 8 MB from the host and 64 MB from a device, or else of one row.
+- `pop` first reads its steps without donating, and then returns none.
+- An update or a `rewrite` needs about as much memory as its arguments, which already fit.
+So the device must keep that much memory free. The state itself is always written in place.
 """
 
 import functools
@@ -12,58 +20,44 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._buffer import stats, writing
-from jaxreplay._buffer.buffer import Buffer
-from jaxreplay._buffer.checked import CheckedWrite, EpisodeEnds, PriorityUpdate
-from jaxreplay._buffer.engine import engine_of
-from jaxreplay._buffer.operation import Operation
-from jaxreplay._buffer.sharded import Sharded
-from jaxreplay._checkpoint import io
+from jaxreplay._buffer.checked import CheckedWrite, EpisodeEnds, PriorityUpdate, Steps, total_bytes
+from jaxreplay._buffer.operation import Operation, engine_of
+from jaxreplay._buffer.sharded import AnyBuffer, Sharded
+from jaxreplay._ops.platform import competes_with_host, shares_memory_with_host
 from jaxreplay._ring import checks
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, Batch
-from jaxreplay._stateful.patterns import pattern_of
 from jaxreplay._stateful.placement import Placement
-from jaxreplay._stateful.programs import Programs, Request, write_steps
-from jaxreplay._stateful.records import MOST_RECORDS, Form, form_of
-from jaxreplay._stateful.saved_frames import SavedFrames
+from jaxreplay._stateful.programs import Programs, Request, plan_of, write_steps
+from jaxreplay._stateful.records import MOST_RECORDS, Record, RecordLayout, layout_of
+from jaxreplay._util.waiting import MustWait
+
+T = TypeVar("T")
 
 BACKLOG_BYTES = 256_000_000  # of writes that may wait for a save; then their callers wait too
 _OVERHEAD = 1024  # bytes that Python needs for a waiting write
 # A call that donates the state and then runs out of memory takes the state with it. So only a
 # batch of at most this many bytes is drawn in the same call as the writes before it.
 _SMALL_BATCH = 2**22
-_FORM = operator.itemgetter(0)
-_NO_RECORD = Form(False, ())
+_LAYOUT = operator.itemgetter(0)
+_NO_RECORD = RecordLayout(False, ())
 
 _STORES: "weakref.WeakSet[Store]" = weakref.WeakSet()
 _STORES_LOCK = threading.RLock()
 
 
-class MustWait(Exception):
-    """A call cannot be made yet, and has changed nothing. The message says what it waits for."""
-
-    subject = "This call"
-
-
-class StoreSnapshot(NamedTuple):
-    buffer: Buffer | Sharded  # the one that `state` belongs to
-    state: State
-    frames: SavedFrames | None = None
-
-
 class _Call(NamedTuple):
     """A waiting write that is no record, and so needs a program of its own."""
 
-    form: Form
+    layout: RecordLayout
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
@@ -73,28 +67,31 @@ class Store:
 
     def __init__(
         self,
-        buffer: Buffer | Sharded,
+        buffer: AnyBuffer,
         state: State,
         placement: Placement,
         programs: Programs | None = None,
     ) -> None:
-        jax.eval_shape(buffer.size, state)  # refuses a state that does not fit
+        """It uses the `programs` of an earlier store, if they fit."""
         state = placement.hold(buffer, state)
         self.buffer, self.spec, self.placement = buffer, state.layout.value.spec, placement
         self.leaves: list[Array] = jax.tree.leaves(state)
+        self.devices = state.ring.head.sharding.device_set
         can_reuse = programs is not None and programs.fit(buffer, state)
         self.programs = programs if programs and can_reuse else Programs(buffer, state)
-        self.keeps_on_device = isinstance(buffer, Sharded) or self.programs.platform != "cpu"
+        self.keeps_on_device = self.programs.keeps_on_device
 
-        self.waiting: list[Any] = []  # records and calls, oldest first
-        self.forms: dict[Hashable, Form] = {}  # by a write's `kind`
-        # The form of the newest waiting write, and how many more fit beside it. These only choose
+        self.waiting: list[Any] = []  # each a `Record` or a `_Call`, oldest first
+        self.layouts: dict[Hashable, RecordLayout] = {}  # by a write's `kind`
+        # The layout of the newest waiting write, and how many more fit beside it. These only choose
         # when to flush, so no harm is done if a handler's calls put them out of date.
-        self.form, self.room = _NO_RECORD, 0
+        self.layout, self.room = _NO_RECORD, 0
         self.saving = threading.Lock()  # locked while a save reads the state
         self.backlog = 0  # bytes that came during that save
         self.is_retired = False
-        self.is_lent = True  # someone else may hold the state, and may use it until the next write
+        self.is_shared = (
+            True  # someone else may hold the state, and may use it until the next write
+        )
 
         parts = engine_of(buffer).parts
         drawable = parts.drawable(state)
@@ -105,16 +102,16 @@ class Store:
         with _STORES_LOCK:
             _STORES.add(self)
 
-    def try_write(self, write: Any) -> bool:
+    def try_write(self, write: Steps | PriorityUpdate) -> bool:
         """Accept a small write if that takes no call into JAX. Returns whether it did.
 
         Making signal handlers wait would cost more than all of this, so they may run at any point.
         """
-        if (form := self.forms.get(write.kind)) is self.form and self.room:
+        if (layout := self.layouts.get(write.kind)) is self.layout and self.room:
             self.room -= 1
-        elif form is None or not self._join(form):
+        elif layout is None or not self._join(layout):
             return False
-        self.waiting.append(record := form.pack(write.arrays))
+        self.waiting.append(record := layout.pack(write.arrays))
         # If a handler has replaced this store, a record that came after that must be made again.
         return not self.is_retired or id(record) not in map(id, self.waiting)
 
@@ -122,36 +119,37 @@ class Store:
         if self.saving.locked() and self.backlog >= BACKLOG_BYTES:
             raise MustWait("a save to end, as 256 MB of steps already wait for it.")
 
-    def write(self, write: CheckedWrite, other_bytes: int = 0) -> None:
-        """It never waits. `other_bytes` is what the write takes outside this store."""
+    def write(self, write: CheckedWrite, size: int = 0) -> None:
+        """It never waits. `size` is the bytes of steps, with the frames that were offloaded."""
         entry = self._entry(write)
         if self.saving.locked():
-            self.backlog += other_bytes + _OVERHEAD + _bytes_in(write)
-            self.form, self.room = _NO_RECORD, 0
+            self.backlog += _OVERHEAD + (size or _bytes_in(write))
+            self.layout, self.room = _NO_RECORD, 0
             self.waiting.append(_on_host(entry))
         elif not isinstance(entry, _Call):
-            if not self._join(entry.form):
+            if not self._join(entry.layout):
                 self.flush()
-                self._join(entry.form)
+                self._join(entry.layout)
             self.waiting.append(entry)
         elif isinstance(write, EpisodeEnds) and len(self.waiting) < MOST_RECORDS:
-            self.form, self.room = _NO_RECORD, 0
+            self.layout, self.room = _NO_RECORD, 0
             self.waiting.append(_on_host(entry))  # so that a writer can leave without a delay
         else:
             self.flush()
-            if self.programs.platform == "cpu":  # or a draw would wait behind a long line of blocks
+            if competes_with_host(self.programs.device):
+                # Or the next draw would wait behind a long line of blocks.
                 jax.block_until_ready(self.leaves[0])
             self._run(entry.function, *entry.arguments)
 
     def call(self, operation: Operation, *arguments: Any, **static: Any) -> Any:
         """Returns the result of an operation that reads. One that writes returns nothing."""
         checks.untraced(arguments := operation.checked(self.spec, arguments))
-        if self.programs.platform == "cpu":  # a computation that failed must not spoil the state
-            jax.block_until_ready(arguments)
+        if operation.writes or shares_memory_with_host(self.programs.device):
+            jax.block_until_ready(arguments)  # a computation that failed raises here
         self.flush()
         if not operation.writes:
             state = jax.tree.unflatten(self.programs.structure, self.leaves)
-            return operation(self.buffer, state, *self.placement.bring(arguments), **static)
+            return operation(self.buffer, state, *self.bring(arguments), **static)
         self._run(operation, *arguments, **static)
         self.can_surely_draw &= operation is not writing.pop
 
@@ -168,7 +166,7 @@ class Store:
         is_small = self.programs.batch_bytes(self.leaves, request) <= _SMALL_BATCH
         if not (is_small and self._front() == len(self.waiting)):
             self.flush()
-        may_donate = is_small and (bool(self.waiting) or not self.is_lent)
+        may_donate = is_small and (bool(self.waiting) or not self.is_shared)
         batch: Batch = self._cycle(len(self.waiting), request, may_donate)
         if not self.can_surely_draw:
             if not (_has_rows(batch) or self.can_draw()):
@@ -192,95 +190,85 @@ class Store:
     @property
     def state(self) -> State:
         self.flush()
-        self.is_lent = True
+        self.is_shared = True
         return jax.tree.unflatten(self.programs.structure, self.leaves)
 
-    def snapshot(self) -> StoreSnapshot:
-        """It is valid until the next write or, after `hold_still`, until the save ends."""
-        return StoreSnapshot(self.buffer, self.state)
-
-    def hold_still(self, saving: Any) -> None:
+    def hold_still(self, saving: threading.Lock) -> None:
         """Leave the state alone while the lock `saving` is held. Writes then only wait."""
         self.saving, self.backlog = saving, 0
 
-    # The next three build a store that can take this one's place. They leave this one as it is.
-
-    def with_buffer(self, buffer: Buffer | Sharded) -> "Store":
-        return Store(buffer, self.state, self.placement, self.programs)
-
-    def with_state(self, state: State) -> "Store":
-        with _STORES_LOCK:
-            others = [x for store in _STORES if store is not self for x in store.leaves]
-        if any(leaf is state.ring.head for leaf in others):  # its next write would delete this
-            state = jax.tree.map(jnp.copy, state)
-        return Store(self.buffer, state, self.placement, self.programs)
-
-    def with_checkpoint(self, path: Path, manifest: dict[str, Any]) -> "Store":
-        state = self.placement.restore(self.buffer, self.spec, io.source(path, manifest))
-        return self.with_state(state)
+    def bring(self, arguments: T) -> T:
+        return self.placement.bring(arguments, self.devices)
 
     def retire(self) -> None:
         """Another store has taken this one's place."""
         self.waiting.clear()
         self.leaves, self.is_retired = [], True
 
-    def _entry(self, write: CheckedWrite) -> Any:
+    def _entry(self, write: CheckedWrite) -> Record | _Call:
         """The write as a record or a call, which shares no NumPy array with the caller."""
         if isinstance(write, EpisodeEnds):
             return _Call(_NO_RECORD, writing.end_episodes, (write.where,))
         if write.kind and not isinstance(self.buffer, Sharded):
-            if write.kind not in self.forms:
-                self.forms[write.kind] = form_of(write)
-            return self.forms[write.kind].pack(write.arrays)
+            if write.kind not in self.layouts:
+                self.layouts[write.kind] = layout_of(write)
+            return self.layouts[write.kind].pack(write.arrays)
         if isinstance(write, PriorityUpdate):
             *index, priority, where = _copied(write.arrays)
             return _Call(_NO_RECORD, writing.update_priorities, (Index(*index), priority, where))
         arrays = _copied(write.arrays) if write.rows is None else write.padded().arrays
         return _Call(_NO_RECORD, write_steps, (arrays,))
 
-    def _join(self, form: Form) -> bool:
+    def _join(self, layout: RecordLayout) -> bool:
         """Take a place for a record, if one program can write it together with what waits."""
-        if form is self.form and self.room:
+        if layout is self.layout and self.room:
             self.room -= 1
             return True
-        follows_update = form.is_add and not self.form.is_add and self.form is not _NO_RECORD
+        follows_update = layout.is_add and not self.layout.is_add and self.layout is not _NO_RECORD
         if self.waiting and not follows_update:
             return False
-        self.form, self.room = form, form.most - 1
+        self.layout, self.room = layout, layout.most - 1
         return True
 
     def _front(self) -> int:
-        return _records_in_one_program(*map(_FORM, self.waiting[:MOST_RECORDS]))
+        return _records_in_one_program(*map(_LAYOUT, self.waiting[:MOST_RECORDS]))
 
     def _cycle(self, count: int, request: Request | None, may_donate: bool = True) -> Any:
         """Make the first `count` waiting writes, which one program can take, and then the draw."""
         records, programs = self.waiting[:count], self.programs
-        first, last = (records[0].form, records[-1].form) if count else (_NO_RECORD, _NO_RECORD)
-        pattern = wanted = pattern_of(first, last, count, request and request.signature)
+        first, last = (records[0].layout, records[-1].layout) if count else (_NO_RECORD, _NO_RECORD)
+        plan = wanted = plan_of(first, last, count, request and request.signature)
         if wanted not in programs.cycles and may_donate:
             if (chosen := programs.choose(wanted)) is None:
                 self._cycle(alone := 1 if wanted.update else count, None)
                 return self._cycle(count - alone, request)
-            pattern = chosen
-        self.leaves, batch = programs.cycle(self.leaves, pattern, records, request)
+            plan = chosen
+        self.leaves, batch = programs.cycle(self.leaves, plan, records, request)
         del self.waiting[:count]
-        self.room, self.is_lent = 0, self.is_lent and not pattern.writes
+        self.room, self.is_shared = 0, self.is_shared and not plan.writes
         return batch
 
     def _run(self, function: Callable[..., Any], *arguments: Any, **static: Any) -> None:
-        arguments = self.placement.bring(arguments)
+        arguments = self.bring(arguments)
         self.leaves = self.programs.write(self.leaves, function, *arguments, **static)
-        self.is_lent = False
+        self.is_shared = False
+
+
+def unshared(state: State) -> State:
+    """A copy of a state that a store holds, whose next write would delete it. Else the state."""
+    with _STORES_LOCK:
+        is_held = any(leaf is state.ring.head for store in _STORES for leaf in store.leaves)
+    return jax.tree.map(jnp.copy, state) if is_held else state
 
 
 @functools.lru_cache(16)
-def _records_in_one_program(*forms: Form) -> int:
-    """At most an update, and then adds of one form."""
-    if forms[:1] == (_NO_RECORD,):
+def _records_in_one_program(*layouts: RecordLayout) -> int:
+    """At most an update, and then adds of one layout."""
+    if layouts[:1] == (_NO_RECORD,):
         return 0
-    first = int(bool(forms) and not forms[0].is_add)
-    for form, alike in itertools.groupby(forms[first:]):
-        return first + form.is_add * min(len(list(alike)), form.most)
+    first = int(bool(layouts) and not layouts[0].is_add)
+    for layout, alike in itertools.groupby(layouts[first:]):
+        return first + layout.is_add * min(len(list(alike)), layout.most)
     return first
 
 
@@ -291,15 +279,14 @@ def _has_rows(batch: Batch) -> bool:
 
 
 def _bytes_in(write: CheckedWrite) -> int:
-    arrays = write.where if isinstance(write, EpisodeEnds) else write.arrays
-    return sum(array.nbytes for array in jax.tree.leaves(arrays))
+    return total_bytes(write.where if isinstance(write, EpisodeEnds) else write.arrays)
 
 
-def _copied(tree: Any) -> Any:
+def _copied(tree: T) -> T:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
-def _on_host(entry: Any) -> Any:
+def _on_host(entry: Record | _Call) -> Record | _Call:
     """A call that waits must not keep the caller's JAX arrays, which may be donated meanwhile."""
 
     def own(leaf: Any) -> Any:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -6,16 +7,14 @@ import jax.numpy as jnp
 
 from jaxreplay._ops.arrays import NOWHERE, count
 from jaxreplay._ops.static import Static, static
-from jaxreplay._ring.flags import ends
+from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.ring import ALL, Chosen, Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
-from jaxreplay._ring.settings import check_range, traced, whole
-from jaxreplay._ring.spec import named_leaves
-from jaxreplay._ring.types import Array, PyTree, Transition
+from jaxreplay._ring.settings import check_range, traced, whole_number
+from jaxreplay._ring.types import Array, PyTree, Transition, ends
 from jaxreplay._storage.base import Storage
 from jaxreplay._storage.dense import Dense
-from jaxreplay._storage.frames import Frames
-from jaxreplay._storage.stacking import UNSAID, Stacking, stackings
+from jaxreplay._storage.frames import UNSAID, Frames, Stacking, stackings
 
 _REST = Dense()
 
@@ -69,7 +68,7 @@ class Compact(Storage):
     def __post_init__(self) -> None:
         for name, low in ("frame_stack", 1), ("axis", -64):
             leaves, structure = jax.tree.flatten(getattr(self, name), lambda x: x is None)
-            leaves = [x if x is UNSAID else whole(name, x, low) for x in leaves]
+            leaves = [x if x is UNSAID else whole_number(name, x, low) for x in leaves]
             object.__setattr__(self, name, jax.tree.unflatten(structure, leaves))
         if self.episode_length is not None:
             check_range("episode_length", self.episode_length, low=1)
@@ -77,6 +76,11 @@ class Compact(Storage):
 
     def __hash__(self) -> int:
         return hash((*jax.tree.leaves((self.frame_stack, self.axis)), self.episode_length))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        axis = {} if self.axis is UNSAID else {"axis": self.axis}  # the default is private
+        make = functools.partial(Compact, episode_length=self.episode_length, **axis)
+        return make, (self.frame_stack,)
 
     def init(self, step: Transition, ring: Ring) -> _State:
         observations = _observations(step)

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._ops.lanes import lane_dtype
+from jaxreplay._ops.dtypes import Structure
 from jaxreplay._ops.static import Static, static
-from jaxreplay._ops.table import Table
+from jaxreplay._ops.table import Table, lane_dtype
+from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.ring import Ring, Write
 from jaxreplay._ring.saved import Columns, Saved
 from jaxreplay._ring.settings import traced
-from jaxreplay._ring.spec import named_leaves
 from jaxreplay._ring.types import Array, PyTree
 from jaxreplay._storage.base import Storage
 
@@ -21,7 +21,7 @@ _NARROW = 32  # bytes; in windows of steps, a wider leaf of floats is read faste
 
 
 class _Layout(NamedTuple):
-    structure: Any
+    structure: Structure
     names: tuple[str, ...]
     groups: tuple[tuple[str, ...], ...]  # the leaves of each table
 
@@ -38,16 +38,16 @@ class Dense(Storage):
 
     Small leaves share a row, which saves cache misses and launches. But a view or hindsight may
     read one leaf, such as the reward, of many steps. So float leaves share a row only if steps
-    are always read `whole`, and only narrow ones do if they are read `in_windows`.
+    are always read as `whole_steps`, and only narrow ones do if they are read `in_windows`.
     """
 
-    whole: bool = False
+    whole_steps: bool = False
     in_windows: bool = False
 
     def init(self, step: PyTree, ring: Ring) -> _State:
         leaves = named_leaves(step)
         groups: dict[Any, list[str]] = {}
-        float_limit = (_NARROW if self.in_windows else _SMALL) if self.whole else 0
+        float_limit = (_NARROW if self.in_windows else _SMALL) if self.whole_steps else 0
         for name, leaf in leaves.items():
             most = float_limit if jnp.issubdtype(leaf.dtype, jnp.inexact) else _SMALL
             shares = 0 < leaf.size * leaf.dtype.itemsize <= most
@@ -84,6 +84,10 @@ class Dense(Storage):
         return jax.tree.map(leaves.get, self.structure(state))
 
     def rewrite(self, state: _State, slot: Array, values: Columns) -> _State:
+        # A state that an earlier release pickled may have other names for keys that are enums.
+        own_names = named_leaves(self.structure(state))
+        values = {own_names[name]: value for name, value in values.items()}
+
         def written(table: Table, names: tuple[str, ...]) -> Table:
             if not values.keys() & names:
                 return table

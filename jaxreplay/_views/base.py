@@ -5,8 +5,18 @@ import abc
 import jax.numpy as jnp
 
 from jaxreplay._ops.noise import Noise
-from jaxreplay._ring.types import Array, PyTree
-from jaxreplay._ring.window import Window
+from jaxreplay._ring.ring import Window
+from jaxreplay._ring.types import Array, PyTree, has_episodes
+
+BROADCASTS = "shapes"  # the kind of mistake that is refused
+
+
+def check_suits(view: "View | None", example: PyTree) -> dict[str, str]:
+    """Refuse steps for which the view would mislead. Returns what deserves only a warning."""
+    mistakes = view.mistakes(example) if view and has_episodes(example) else {}
+    if BROADCASTS in mistakes:
+        raise ValueError(mistakes[BROADCASTS])
+    return mistakes
 
 
 class View(abc.ABC):
@@ -28,7 +38,7 @@ class View(abc.ABC):
         """Whether it returns every leaf of each step that it reads."""
         return False
 
-    def doubts(self, example: PyTree) -> dict[str, str]:
+    def mistakes(self, example: PyTree) -> dict[str, str]:
         """Sentences, by their kind, on what it can do with such steps but is probably not meant."""
         return {}
 

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jaxreplay._ops.arrays import expand
 from jaxreplay._ops.dtypes import MOST, rounded_up
 from jaxreplay._ops.noise import Noise
-from jaxreplay._ring.flags import is_one_number
-from jaxreplay._ring.settings import check_choice, check_range, settle_whole, traced
-from jaxreplay._ring.types import Array, NStepTransition, PyTree, Scalar
-from jaxreplay._ring.window import Window
-from jaxreplay._views.base import View
+from jaxreplay._ring.ring import Window
+from jaxreplay._ring.settings import check_choice, check_range, settle_whole_numbers, traced
+from jaxreplay._ring.types import Array, NStepTransition, PyTree, Scalar, is_one_number
+from jaxreplay._views.base import BROADCASTS, View
 
 
 @traced("gamma", "horizon")
@@ -24,7 +23,7 @@ class NStep(View):
         reward = sum(gamma**k * rewards[k] for k in range(m))
         discount = gamma**m * (1 - terminated)
 
-    `discount` is shaped like `terminated`, so give that and the reward one shape. If steps have no
+    `discount` is shaped like `terminated`, and a single reward must be too. If steps have no
     `next_obs`, the result has none, and nothing can be bootstrapped.
 
     Attributes:
@@ -51,7 +50,7 @@ class NStep(View):
 
     def __post_init__(self) -> None:
         check_choice("random", self.random, True, False)
-        settle_whole(self, MOST if self.random else math.inf, n=1)
+        settle_whole_numbers(self, MOST if self.random else math.inf, n=1)
         check_range("gamma", self.gamma, 1)
         if self.horizon is not None:
             check_range("horizon", self.horizon, low=1)
@@ -59,22 +58,23 @@ class NStep(View):
     def reach(self, ring_length: int) -> tuple[int, int]:
         return 0, min(self.n, ring_length) - 1
 
-    def doubts(self, example: PyTree) -> dict[str, str]:
-        doubts, reward, flag = {}, example.reward, example.terminated
+    def mistakes(self, example: PyTree) -> dict[str, str]:
+        found, reward, flag = {}, example.reward, example.terminated
         if is_one_number(reward) and reward.shape != flag.shape:
             shapes = (", ".join(["batch", *map(str, x.shape)]) for x in (reward, flag))
-            doubts["shapes"] = (
+            found[BROADCASTS] = (
                 "NStep gives rewards [{}] and discounts [{}], so reward + discount * value can "
                 "broadcast to [batch, batch] without an error. Squeeze the axis of length 1 in "
-                "the example and in the steps, or give it to the reward and both flags."
+                "the example and in the steps, or give it to the reward and both flags. A "
+                "checkpoint loads with either example."
             ).format(*shapes)
         if example.next_obs is None:
-            doubts["no next_obs"] = (
+            found["no next_obs"] = (
                 "The example's next_obs is None, so NStep returns none, and nothing can be "
                 "bootstrapped from its returns. Store next_obs; under Compact it takes almost no "
                 "room. If you want only the sum of rewards, ignore this."
             )
-        return doubts
+        return found
 
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[NStepTransition, Array]:
         return self.fold_at(0, window, self.limit(noise), ring_length), jnp.bool_(True)

@@ -6,9 +6,15 @@ from jax.typing import ArrayLike
 
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ring.checks import amounts, flags
-from jaxreplay._ring.settings import check_choice, check_part, check_range, settle_whole, traced
+from jaxreplay._ring.ring import Window
+from jaxreplay._ring.settings import (
+    check_choice,
+    check_part,
+    check_range,
+    settle_whole_numbers,
+    traced,
+)
 from jaxreplay._ring.types import Array, PyTree, Scalar
-from jaxreplay._ring.window import Window
 from jaxreplay._views.base import View
 from jaxreplay._views.nstep import NStep
 
@@ -44,7 +50,7 @@ class Sequence(View):
     cross_episodes: bool = False
 
     def __post_init__(self) -> None:
-        settle_whole(self, length=1, burn_in=0)
+        settle_whole_numbers(self, length=1, burn_in=0)
         check_part("each", self.each, NStep, "an NStep or None")
         check_choice("cross_episodes", self.cross_episodes, True, False)
 
@@ -70,8 +76,8 @@ class Sequence(View):
         beyond = 0 if self.each is None else self.each.reach(ring_length)[1]
         return self.burn_in, self.length - 1 + beyond
 
-    def doubts(self, example: PyTree) -> dict[str, str]:
-        return {} if self.each is None else self.each.doubts(example)
+    def mistakes(self, example: PyTree) -> dict[str, str]:
+        return {} if self.each is None else self.each.mistakes(example)
 
     def fold(self, window: Window, noise: Noise, ring_length: int) -> tuple[PyTree, Array]:
         before, after = window.held if self.cross_episodes else window.extent(0)
@@ -107,7 +113,7 @@ def sequence_priority(errors: ArrayLike, mask: ArrayLike, eta: Scalar = 0.9) -> 
         [2.5]
     """
     check_range("eta", eta, 1)
-    errors, mask = jnp.array(amounts(errors)), jnp.array(flags(mask)).astype(bool)
+    errors, mask = jnp.array(amounts(errors)), jnp.array(flags(mask, "mask")).astype(bool)
     if errors.shape != mask.shape or not errors.ndim:
         raise ValueError(
             f"errors and mask must both be [batch, time], got {errors.shape} and {mask.shape}. "

@@ -5,8 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from multiprocessing.util import Finalize
-from typing import Any, Self
+from typing import Self
 
 from jaxreplay._buffer.checker import Checker
 from jaxreplay._ring import checks
@@ -14,11 +13,9 @@ from jaxreplay._ring.checks import Numbers
 from jaxreplay._ring.types import PyTree
 from jaxreplay._util.signals import SignalsHeld
 from jaxreplay._writers import channel
-from jaxreplay._writers.channel import Message, Ticket
-from jaxreplay._writers.encoding import BLOCK_BYTES, BLOCK_ROWS
+from jaxreplay._writers.channel import BLOCK_BYTES, BLOCK_ROWS, Intent, Message, Ticket
 from jaxreplay._writers.sender import Sender
 
-_PARTING = 2.0  # seconds that steps get to be stored when an error or the process's end comes first
 _WRITERS: "weakref.WeakSet[Writer]" = weakref.WeakSet()
 
 
@@ -30,9 +27,9 @@ class Writer:
     backend, so an actor takes no accelerator's memory.
 
     A pickled or forked copy takes the rings over with its first write: their open episodes end,
-    and earlier copies raise. So a restarted actor may use the same one. If its process dies, its
-    steps up to some point are stored, and its open episodes end there. If the learner closes or
-    dies, its calls raise `RuntimeError`.
+    and earlier copies raise. So a restarted actor may use the same one. A process that exits first
+    waits until its steps are stored. If it is killed, its steps up to some point are stored, and
+    its open episodes end there. If the learner closes or dies, its calls raise `RuntimeError`.
 
     Examples:
         >>> replay = jxr.Stateful(jxr.Buffer(8, num_envs=4), 0)
@@ -129,14 +126,15 @@ class Writer:
     def close(self) -> None:
         """Flush, end its open episodes, and free its rings for another writer.
 
-        Leaving a `with` block calls it. After an exception, that waits only 2 s for the learner.
+        Leaving a `with` block calls it. After an exception, the last steps pass the rate limit,
+        and what the learner has not stored within 2 s follows in the background.
 
         Examples:
             >>> replay = jxr.Stateful(jxr.Buffer(4), 0)
             >>> replay.writer(0).close()
             >>> another = replay.writer(0)
         """
-        self._close(None)
+        self._close(lambda sender: sender.close(None))
 
     def __enter__(self) -> Self:
         return self
@@ -144,10 +142,9 @@ class Writer:
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
             return self.close()
-        with contextlib.suppress(RuntimeError, TimeoutError):  # the first error is the one to show
-            self._close(_PARTING)
+        self._close(lambda sender: sender.abandon(past_limit=True))  # which raises no second error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Writer, (self._ticket,)
 
     def _start_afresh(self) -> None:
@@ -159,28 +156,21 @@ class Writer:
             with self._lock, SignalsHeld(allow_ctrl_c=True):  # a handler's `close` must find it
                 if self._sender is None and not self._is_closed:
                     self._sender = Sender(self._ticket, self._while_waiting)
-                    # Unlike `atexit`, this also runs when a child of `multiprocessing` ends.
-                    Finalize(self, _part, (self._sender,), exitpriority=10)
+                    weakref.finalize(self, self._sender.collected).atexit = False
         if self._sender is None or self._is_closed:
             raise RuntimeError(channel.CLOSED)
         return self._sender
 
-    def _close(self, timeout: float | None) -> None:
+    def _close(self, close_sender: Callable[[Sender], None]) -> None:
         was_closed, self._is_closed = self._is_closed, True
         if self._sender and not was_closed:
-            self._sender.close(timeout)
+            close_sender(self._sender)
         elif not was_closed:
             with contextlib.suppress(RuntimeError), channel.connect(self._ticket) as line:
-                channel.greet(line, self._ticket, wants_rings=False)
+                channel.greet(line, self._ticket, Intent.DECLINE)
 
 
 _KINDS = Message.STEPS, Message.STEPS_WITH_PRIORITIES
-
-
-def _part(sender: Sender) -> None:
-    sender.while_waiting = None  # garbage may be collected in the middle of the learner's write
-    with contextlib.suppress(RuntimeError, TimeoutError):
-        sender.close(_PARTING)
 
 
 def _in_child() -> None:

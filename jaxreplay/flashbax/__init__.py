@@ -4,6 +4,7 @@ All of them are one thing: a ring for each row of an add, from which items are d
 a run of consecutive steps. They differ only in the axes of what goes in and what comes out.
 """
 
+from jaxreplay import _renamed
 from jaxreplay.flashbax import buffers as buffers
 from jaxreplay.flashbax import utils as utils
 from jaxreplay.flashbax._buffers import PrioritisedTrajectoryBuffer as PrioritisedTrajectoryBuffer
@@ -70,3 +71,4 @@ for _public in (  # so that errors and pickles name no private module
     TrajectoryQueue,
 ):
     _public.__module__ = __name__
+_renamed.keep_old_names({"flashbax._items": "flashbax._uniform"})

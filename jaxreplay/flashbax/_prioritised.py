@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jxr
-from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.operation import engine_of
 from jaxreplay._ops.arrays import put
 from jaxreplay._ring import checks
 from jaxreplay._ring.types import Array, PyTree
-from jaxreplay._samplers.weights import power
+from jaxreplay._samplers.base import power
 from jaxreplay.flashbax import _states, _uniform
-from jaxreplay.flashbax._experience import rings_of
-from jaxreplay.flashbax._items import Axes
 from jaxreplay.flashbax._records import PrioritisedTrajectoryBufferSample
-from jaxreplay.flashbax._settings import checked_span, view_of, whole
+from jaxreplay.flashbax._settings import checked_span, view_of, whole_number
+from jaxreplay.flashbax._states import rings_of
+from jaxreplay.flashbax._uniform import Axes
 
 
 def add(
@@ -29,7 +29,7 @@ def add(
     device: str = "cpu",
 ) -> Any:
     buffer = _buffer(buffer, state, "add")
-    span, period = _span(buffer, state, sample_sequence_length), whole("period", period)
+    span, period = _span(buffer, state, sample_sequence_length), whole_number("period", period)
     return _add(buffer, axes, state, axes.checked(state, batch), span, period)
 
 
@@ -80,7 +80,7 @@ def _complete_earlier(
         return buffer.update_priorities(state, index, jnp.full(index.shape, state.largest))
     # These steps are still withheld, so the add itself will put their masses into the tree.
     # `update_priorities` would walk the tree a second time.
-    mass = power(state.largest, _alpha(buffer))
+    mass = power(state.largest, exponent_of(buffer))
     waiting = put(state.sampler.waiting, state.ring.by_age(age), mass)
     return state._replace(sampler=state.sampler._replace(waiting=waiting))
 
@@ -101,7 +101,7 @@ def sample(
     buffer = _buffer(buffer, state, "A prioritised buffer's sample")
     key, rows = (
         checks.key(rng_key, "sample(state, rng_key)"),
-        whole("sample_batch_size", batch_size),
+        whole_number("sample_batch_size", batch_size),
     )
     return _sample(buffer, axes, state, key, rows, _span(buffer, state, sequence_length))
 
@@ -133,7 +133,7 @@ def set_priorities(
             "buffer.buffer.locate(state, position, env)."
         )
     # The buffer applies an exponent of its own, so only the rest is applied here.
-    rest = priority_exponent / _alpha(buffer)
+    rest = priority_exponent / exponent_of(buffer)
     rest = None if isinstance(rest, float) and rest == 1 else rest
     return _set_priorities(buffer, state, indices, checks.amounts(priorities), rest)
 
@@ -154,8 +154,8 @@ def _set_priorities(
 def _buffer(given: jxr.Buffer | None, state: Any, call: str) -> jxr.Buffer:
     """The factory's buffer or, for the functions that come without one, the state's own."""
     state = _states.own(state, call)
-    buffer = given or _states.maker_of(state, None)
-    if not _states.is_prioritised(_states.maker_of(state, buffer)):
+    buffer = given or _states.buffer_of(state, None)
+    if not _states.is_prioritised(_states.buffer_of(state, buffer)):
         raise TypeError(f"{call} needs a prioritised state. Make it with that buffer's init.")
     return buffer
 
@@ -170,6 +170,6 @@ def _span(buffer: jxr.Buffer, state: jxr.State, given: Any) -> int:
     return span
 
 
-def _alpha(buffer: jxr.Buffer) -> Any:
+def exponent_of(buffer: jxr.Buffer) -> Any:
     assert isinstance(buffer.sampler, jxr.Prioritized)
     return buffer.sampler.alpha

@@ -8,9 +8,9 @@ import jax
 import jaxreplay as jxr
 from jaxreplay._ring.types import Array
 from jaxreplay.flashbax import _states
-from jaxreplay.flashbax._experience import swapped
 from jaxreplay.flashbax._records import TrajectoryQueueSample
 from jaxreplay.flashbax._settings import checked_span
+from jaxreplay.flashbax._states import swapped
 
 
 def can_add(state: Any, add_sequence_length: int) -> Array:
@@ -35,7 +35,7 @@ def _holds(size: Array, least: Array) -> Array:
 def sample(
     default: jxr.Buffer | None, state: Any, sequence_length: int
 ) -> tuple[Any, TrajectoryQueueSample[Any]]:
-    buffer = _states.maker_of(_states.own(state, "A queue's sample"), default)
+    buffer = _states.buffer_of(_states.own(state, "A queue's sample"), default)
     return _sample(buffer, state, checked_span(sequence_length, state.ring.length))
 
 

@@ -1,7 +1,8 @@
-"""The samples that a buffer returns."""
+"""The samples that a buffer returns, and how each module finds the names of the others."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -54,3 +55,24 @@ class PrioritisedTrajectoryBufferSample(TrajectoryBufferSample[Experience]):
 TransitionSample = TrajectoryBufferSample
 TrajectoryQueueSample = TrajectoryBufferSample
 PrioritisedTransitionSample = PrioritisedTrajectoryBufferSample
+
+
+def finder(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for a module.
+
+    flashbax's modules import each other's types, and programs import them from wherever an editor
+    found them, such as `TrajectoryBufferState` from `flat_buffer`.
+    """
+
+    def find(name: str) -> Any:
+        names = vars(sys.modules["jaxreplay.flashbax"])
+        if name.startswith("create_"):  # each takes the arguments of its factory
+            return find(name.replace("create_", "make_"))
+        if name.startswith("_") or name not in names:
+            raise AttributeError(
+                f"{module} has no {name}. It has flashbax's factories, types and the functions "
+                "that a buffer is made of, but not their helpers. Use a make_* factory."
+            )
+        return names[name]
+
+    return find

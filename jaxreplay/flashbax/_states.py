@@ -1,19 +1,27 @@
-"""The types of states, and what a call does with each."""
+"""The types of states, and their steps as flashbax keeps them: `[add_batch_size, time, ...]`.
+
+A *plain* state is anything else with `experience`, `current_index` and `is_full`.
+"""
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, NoReturn, Self
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
-from jaxreplay._ring.spec import check_cast, named_leaves
+from jaxreplay._diagnose.find_copies import EXPERIENCE_SCOPE
+from jaxreplay._ops.compat import current_trace
+from jaxreplay._ops.dtypes import Counter, Structure, from_bits
+from jaxreplay._ops.table import Table, decode
+from jaxreplay._ring.names import named_leaves
+from jaxreplay._ring.ring import Ring
 from jaxreplay._ring.types import Array, PyTree
-from jaxreplay.flashbax import _experience
 from jaxreplay.flashbax._records import Experience, Record
 
 FIELDS = "experience", "current_index", "is_full"
@@ -50,18 +58,37 @@ class _Fields(Mapping[str, Any]):
         return repr(list(self))
 
 
+class _Lent(NamedTuple):
+    """The copy that `state.experience` gave, which is kept until the state's next call."""
+
+    trace: object
+    experience: PyTree
+    leaves: list[Array]
+    structure: Structure
+
+    def check_unchanged(self) -> None:
+        leaves, structure = jax.tree.flatten(self.experience)
+        if structure != self.structure or any(map(operator.is_not, leaves, self.leaves)):
+            raise TypeError(
+                "state.experience was assigned into, but it is a copy, so the state has not "
+                "changed. To keep the change, write state = state.replace(experience="
+                "state.experience), or use buffer.buffer.rewrite for a prioritised state. To "
+                "change only your own copy, first make one with jax.tree.map."
+            )
+
+
 class TrajectoryBufferState(jxr.State, Generic[Experience], metaclass=abc.ABCMeta):
     """A `jaxreplay.State` that can also be read as flashbax's is, even as a stack from `vmap`.
 
     Called with `experience=`, `current_index=` and `is_full=`, it returns a plain state.
     """
 
-    __slots__ = ()
+    _lent: "_Lent | None" = None
     buffer: ClassVar[jxr.Buffer]  # each buffer has a subclass, so that a state needs no more fields
     _shown: ClassVar[tuple[str, ...]] = FIELDS
 
     def __new__(cls, *parts: Any, **fields: Any) -> Any:
-        # JAX rebuilds a named tuple by position, and Flax by the names of its own fields.
+        # A named tuple is rebuilt by position, but Flax uses the names of its own fields.
         if len(parts) == len(cls._fields):
             return tuple.__new__(cls, parts)
         if fields.keys() == set(cls._fields):
@@ -78,8 +105,11 @@ class TrajectoryBufferState(jxr.State, Generic[Experience], metaclass=abc.ABCMet
     def experience(self) -> Experience:
         """All steps, `[add_batch_size, max_length_time_axis, ...]`. Outside `jit` it is a copy."""
         if isinstance(self.ring.head, jax.ShapeDtypeStruct):
-            return jax.eval_shape(_experience.read, self)
-        return _experience.read(self)
+            return jax.eval_shape(read, self)
+        if self._lent is None or self._lent.trace != current_trace():
+            experience = read(self)
+            self._lent = _Lent(current_trace(), experience, *jax.tree.flatten(experience))
+        return self._lent.experience
 
     @property
     def current_index(self) -> Array:
@@ -110,16 +140,23 @@ class TrajectoryBufferState(jxr.State, Generic[Experience], metaclass=abc.ABCMet
                 "To empty a queue, call its init again."
             )
         if "experience" in fields:
-            fields["experience"] = _fitting(self, fields["experience"])
+            fields["experience"], self._lent = _fitting(self, fields["experience"]), None
         if "current_index" in fields:
             check_index(fields["current_index"], self.ring.length)
         for name, dtype in ("current_index", jnp.int32), ("is_full", bool):
             if name in fields:
                 fields[name] = _for_each_state(self, name, jnp.asarray(fields[name], dtype))
-        return _experience.replace(self.buffer, self, fields)
+        return replace(self.buffer, self, fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _adopt, (self.buffer, jxr.State(*self))
+        return _adopt, (self.buffer, jxr.State(*self._parts()))
+
+    def _parts(self) -> tuple[Any, ...]:
+        """Every call takes a state apart here, also under `jit`. So an assignment is noticed."""
+        if self._lent is not None:
+            self._lent.check_unchanged()
+            self._lent = None
+        return tuple(self)
 
 
 TrajectoryBufferState.register(PlainState)
@@ -131,7 +168,6 @@ TrajectoryQueueState = TrajectoryBufferState
 class PrioritisedTrajectoryBufferState(TrajectoryBufferState[Experience]):
     """The state of a buffer that draws by priority."""
 
-    __slots__ = ()
     _shown = (*FIELDS, "running_index")
 
     @property
@@ -170,8 +206,17 @@ with_attributes = _adopt
 @functools.cache
 def _state_type(buffer: jxr.Buffer) -> Any:
     base = PrioritisedTrajectoryBufferState if is_prioritised(buffer) else TrajectoryBufferState
-    members = {"buffer": buffer, "__slots__": (), "__module__": base.__module__}
-    return abc.ABCMeta(base.__name__, (base,), members)
+    kind: Any = abc.ABCMeta(
+        base.__name__, (base,), {"buffer": buffer, "__module__": base.__module__}
+    )
+    keys = tuple(map(jax.tree_util.GetAttrKey, kind._fields))
+    jax.tree_util.register_pytree_with_keys(
+        kind,
+        lambda state: (zip(keys, state._parts(), strict=True), None),
+        lambda _, parts: tuple.__new__(kind, parts),
+        lambda state: (state._parts(), None),
+    )
+    return kind
 
 
 def is_prioritised(buffer: jxr.Buffer) -> bool:
@@ -195,7 +240,7 @@ def own(state: Any, call: str) -> jxr.State:
     raise TypeError(f"state must be what init or add returned, got a {type(state).__name__}.")
 
 
-def maker_of(state: jxr.State, default: jxr.Buffer | None) -> jxr.Buffer:
+def buffer_of(state: jxr.State, default: jxr.Buffer | None) -> jxr.Buffer:
     """The buffer that made a state, or `default` for one from `jaxreplay.load`."""
     buffer = getattr(state, "buffer", default)
     if buffer is None:
@@ -219,7 +264,7 @@ def check_index(index: Any, length: int) -> None:
 
 
 def _for_each_state(state: jxr.State, name: str, value: Array) -> Array:
-    stack = _experience.stack_of(state)
+    stack = stack_of(state)
     if value.shape not in ((), stack):
         raise ValueError(f"The new {name} must have the shape {stack}, got {value.shape}.")
     return jnp.broadcast_to(value, stack)
@@ -227,8 +272,8 @@ def _for_each_state(state: jxr.State, name: str, value: Array) -> Array:
 
 def _fitting(state: jxr.State, experience: PyTree) -> PyTree:
     spec = state.layout.value.spec
-    experience = spec.from_host(experience)
-    lead = *_experience.stack_of(state), *_experience.rings_of(state)
+    experience = spec.converted(experience, root="experience")
+    lead = *stack_of(state), *rings_of(state)
     given, stored = named_leaves(experience, "experience"), named_leaves(spec.step, "experience")
     for name in [*stored, *given]:
         wanted = (*lead, *stored[name].shape) if name in stored else "no such leaf"
@@ -239,5 +284,117 @@ def _fitting(state: jxr.State, experience: PyTree) -> PyTree:
                 f"and got {got}. For other steps, build TrajectoryBufferState(experience=..., "
                 "current_index=..., is_full=...), which a uniform buffer can sample or adopt."
             )
-        check_cast(name, given[name].dtype, stored[name].dtype)
     return experience
+
+
+def checked(state: Any) -> tuple[PlainState, tuple[int, int]]:
+    """The state as a pytree, with how many rings it has and their length."""
+    state = PlainState(state.experience, state.current_index, state.is_full)
+    if np.ndim(state.current_index) or np.ndim(state.is_full):
+        raise ValueError(
+            "This state's current_index and is_full are not both scalars. If it is a stack of "
+            "states, make the call under jax.vmap or jax.pmap."
+        )
+    leads = {np.shape(leaf)[:2] for leaf in jax.tree.leaves(state.experience)}
+    lead = min(leads, default=())
+    if len(leads) != 1 or len(lead) != 2 or not lead[0]:
+        raise ValueError(
+            "A state's experience needs leaves that all start with the axes [add_batch_size, "
+            f"time], but they start with {' or '.join(map(str, sorted(leads))) or 'none'}."
+        )
+    check_index(state.current_index, lead[1])
+    return state, lead
+
+
+def extent(state: PlainState, length: int) -> tuple[Array, Array]:
+    """The column of each ring's oldest step, and how many steps a ring holds."""
+    index = jnp.clip(jnp.asarray(state.current_index, jnp.int32), 0, length)
+    is_full = jnp.asarray(state.is_full, bool)
+    return jnp.where(is_full, index, 0), jnp.where(is_full, length, index)
+
+
+def take(experience: PyTree, env: Array, column: Array) -> PyTree:
+    """Outside `jit`, NumPy's arrays are read where they lie, so only these steps are copied."""
+
+    def rows(leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array) or isinstance(column, jax.core.Tracer):
+            return jnp.asarray(leaf)[env, column]
+        return jnp.asarray(leaf[np.asarray(env), np.asarray(column)])
+
+    return jax.tree.map(rows, experience)
+
+
+def rings_of(state: jxr.State) -> tuple[int, int]:
+    """How many rings a state has, and their length."""
+    return state.ring.head.shape[-1], state.ring.length
+
+
+def stack_of(state: jxr.State) -> tuple[int, ...]:
+    """The leading axes that `vmap` or `pmap` gave a state."""
+    return state.ring.head.shape[:-1]
+
+
+def swapped(steps: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), steps)
+
+
+def at_column(state: jxr.State, head: Array | int, size: Array | int) -> jxr.State:
+    """The state, with every ring holding the `size` steps before the column `head`."""
+    envs, length = rings_of(state)
+    heads, sizes = (jnp.full(envs, x, jnp.int32) for x in (head, size))
+    # A checkpoint derives the head from the clock, and no ring holds more than it was given.
+    clock = Counter.zeros(envs).plus(jnp.where(heads < sizes, heads + length, heads))
+    ring = Ring.empty(envs, length, False)._replace(head=heads, size=sizes, clock=clock)
+    return state._replace(ring=ring)
+
+
+@jax.jit
+def read(state: jxr.State) -> PyTree:
+    with jax.named_scope(EXPERIENCE_SCOPE):
+        return for_each_of_stack(state, _read)(state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def replace(buffer: jxr.Buffer, state: jxr.State, fields: dict[str, Any]) -> jxr.State:
+    return for_each_of_stack(state, functools.partial(_replace, buffer))(state, fields)
+
+
+def for_each_of_stack(state: jxr.State, function: Callable[..., Any]) -> Callable[..., Any]:
+    for _ in stack_of(state):
+        function = jax.vmap(function)
+    return function
+
+
+def _read(state: jxr.State) -> PyTree:
+    layout, leaves = state.storage.layout.value, dict[str, Array]()
+    for table, names in zip(state.storage.tables, layout.groups, strict=True):
+        leaves.update(zip(names, _all_rows(table, *rings_of(state)), strict=True))
+    steps = jax.tree.unflatten(layout.structure, [leaves[name] for name in layout.names])
+    return state.layout.value.spec.unpack(steps)
+
+
+def _all_rows(table: Table, envs: int, length: int) -> list[Array]:
+    """Reads with slices, which XLA merges into a later `[env, time]`, so only those rows are read.
+
+    `Table.read` is a gather, and XLA would compute all of that before it picked the rows.
+    """
+    likes, width, block = table.layout.value
+    if not width:
+        return [jnp.zeros((envs, length, *like.shape), like.dtype) for like in likes]
+    rows = table.lines.reshape(-1, block)[:, : block // width * width].reshape(-1, width)
+    rows = rows[: envs * length].reshape(envs, length, width)
+    if table.lines.ndim == 3:
+        return [from_bits(rows.reshape(envs, length, *likes[0].shape), likes[0].dtype)]
+    return decode(rows, likes)
+
+
+def _replace(buffer: jxr.Buffer, state: jxr.State, fields: dict[str, Any]) -> jxr.State:
+    if "experience" in fields:
+        written = buffer.extend(at_column(state, 0, 0), swapped(fields["experience"]))
+        state = state._replace(storage=written.storage)
+    if not fields.keys() - {"experience"}:
+        return state
+    ring = state.ring
+    head = jnp.clip(fields.get("current_index", ring.head[0]), 0, ring.length)
+    is_full = fields.get("is_full", ring.size[0] == ring.length)
+    return at_column(state, head % ring.length, jnp.where(is_full, ring.length, head))

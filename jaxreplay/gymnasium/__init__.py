@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring.types import PyTree, Transition
-from jaxreplay._util.extras import require
-from jaxreplay.gymnasium import _envs, _infos
+from jaxreplay._util.messages import require
+from jaxreplay.gymnasium import _envs
+from jaxreplay.gymnasium._envs import Env, Info
 
 _gym = require("gymnasium", "gymnasium")
 
@@ -18,9 +20,11 @@ _TRANSFORMED = (
     "info[{!r}] is not like the observations, so a wrapper probably changes only those. Apply "
     "that wrapper to each environment, inside the one that resets by itself."
 )
-_NOT_FILLER = (
-    "The environment declares no autoreset mode, so it was taken to reset in the step after an "
-    "episode's end. But that step paid a reward. Say when it resets, with Collector(autoreset=)."
+_UNKNOWN_MODE = (
+    "An episode has ended, but this environment declares no autoreset mode, and its info has no "
+    'final observation. Say what it does next, with Collector(autoreset=): "NextStep" if its next '
+    'step only resets, or "Disabled" if it waits for a call of reset. If it has reset already, '
+    'wrap it so that info["final_obs"] holds the observation from before that.'
 )
 _MASK_IGNORED = (
     "The environment ignored reset_mask, and reset the others too. Call the buffer's end_episodes "
@@ -30,7 +34,7 @@ _MASK_IGNORED = (
 _HONOUR_MASKS = _gym.vector.SyncVectorEnv, _gym.vector.AsyncVectorEnv
 
 
-def example_step(env: Any) -> Transition:
+def example_step(env: Env) -> Transition:
     """Returns one step of zeros, for `Buffer.init`, from a single or a vector environment.
 
     `Box`, `Discrete`, `MultiDiscrete` and `MultiBinary` spaces work, also nested in `Dict` and
@@ -63,7 +67,7 @@ class Collector:
         autoreset: What it does after an episode: `"NextStep"`, `"SameStep"`, `"Disabled"` or an
             `AutoresetMode`. By default what it declares. A vector environment that declares
             nothing resets in the same step if its info has the final observation, as those of
-            gymnax and SuperSuit do, and otherwise in the next.
+            gymnax and SuperSuit do. EnvPool's reset in the next. Any other needs this argument.
 
     Attributes:
         env: The environment.
@@ -84,12 +88,12 @@ class Collector:
     """
 
     obs: PyTree
-    obs_info: Any
-    info: Any
-    _ended: Any  # for each environment, whether its next step is filler
+    obs_info: Info
+    info: Info
+    _ended: HostArray  # for each environment, whether its next step is filler
     _began: Any  # under ale-py, the frame at which each game began
 
-    def __init__(self, env: Any, seed: int | None = None, *, autoreset: Any = None) -> None:
+    def __init__(self, env: Env, seed: int | None = None, *, autoreset: object = None) -> None:
         self.env, self._example = env, example_step(env)
         self.num_envs: int | None = _envs.batch_of(env, _gym)
         batch_size = self.num_envs and _envs.batch_size(env)
@@ -100,6 +104,7 @@ class Collector:
             )
         self._is_told = autoreset is not None
         self._mode = _mode_name(autoreset) if self._is_told else _declared_mode(env)
+        self._ended = np.zeros(self.num_envs or (), bool)
         self.reset(seed=seed)
 
     def reset(self, **options: Any) -> PyTree:
@@ -143,17 +148,12 @@ class Collector:
         flags = np.array(terminated, bool), np.array(truncated, bool)
         ended = flags[0] | flags[1]
         # ale-py can report a lost life as terminated, and play on.
-        began, self._began = self._began, _infos.atari_start(info, self.num_envs)
+        began, self._began = self._began, _envs.atari_start(info, self.num_envs)
         played_on = np.zeros_like(ended) if began is None else self._began == began
         where = ~self._ended | played_on
         self.info = self.obs_info = info
-        if self._mode is None and np.any(
-            np.array(reward, bool).reshape(*where.shape, -1).any(-1) & ~where
-        ):
-            raise ValueError(_NOT_FILLER)
-
-        key = _infos.final_key(info)
-        mode = self._mode or self._guess_mode(key)
+        key = _envs.final_key(info)
+        mode = self._mode or self._mode_by_info(key, ended.any())
         if key == "final_observation" and not self._is_told:
             self._check_untransformed(~ended & where)
         next_obs = self.obs
@@ -169,31 +169,30 @@ class Collector:
         obs, info = self.env.reset(**options)
         obs, is_ignored = _arrays(obs, self._example.obs), False
         if mask is not None and len(jax.tree.leaves(obs)[0]) < len(mask):  # as from EnvPool
-            obs, info = _infos.spread(mask, obs, self.obs), _infos.spread(mask, info)
+            obs, info = _envs.spread(mask, obs, self.obs), _envs.spread(mask, info)
         elif mask is not None and not isinstance(self.env.unwrapped, _HONOUR_MASKS):
             kept = (jax.tree.map(lambda x: x[~mask], tree) for tree in (obs, self.obs))
             is_ignored = not _equal(*kept)
-        self.obs, self._began = obs, _infos.atari_start(info, self.num_envs)
-        if mask is None or is_ignored:
-            self.obs_info, self._ended = info, np.zeros(self.num_envs or (), bool)
-        else:
-            self.obs_info, self._ended = (
-                _infos.merge(mask, info, self.obs_info),
-                self._ended & ~mask,
-            )
+        self.obs, self._began = obs, _envs.atari_start(info, self.num_envs)
+        is_partial = mask is not None and not is_ignored
+        self.obs_info = _envs.merge(mask, info, self.obs_info) if is_partial else info
+        if not _envs.resets_again(self.env, _gym):
+            self._ended = self._ended & ~mask if is_partial else np.zeros_like(self._ended)
         if is_ignored:
             raise ValueError(_MASK_IGNORED)
         return info
 
-    def _guess_mode(self, key: str | None) -> str:
+    def _mode_by_info(self, key: str | None, has_ended: object) -> str:
+        """For an environment that declares nothing. It matters only at an episode's end."""
         if self.num_envs is None:  # a wrapper such as TimeLimit needs a call of reset
             return "SameStep" if key and not isinstance(self.env, _gym.Wrapper) else "Disabled"
-        # This is a last resort: environments share one metadata dict, so another may have set it.
-        is_vector = isinstance(self.env, _gym.vector.VectorEnv)
-        shared = is_vector and self.env.metadata.get("autoreset_mode")
-        return "SameStep" if key else _mode_name(shared or "NextStep")
+        if key:
+            return "SameStep"
+        if has_ended and not _envs.resets_in_next_step(self.env):
+            raise ValueError(_UNKNOWN_MODE)
+        return "NextStep"
 
-    def _with_finals(self, key: str | None, rows: Any) -> PyTree:
+    def _with_finals(self, key: str | None, rows: HostArray) -> PyTree:
         """A copy of `obs`, with the final observations of these environments."""
         if key is None:
             raise ValueError(
@@ -204,7 +203,7 @@ class Collector:
             return _arrays(self.info[key], self._example.obs)
         obs = _arrays(self.obs, self._example.obs)
         for env in np.flatnonzero(rows).tolist():
-            if (final := _infos.entry(self.info, key, env)) is None:
+            if (final := _envs.entry(self.info, key, env)) is None:
                 continue
             final = _arrays(final, self._example.obs)
             for batch, row in zip(*map(jax.tree.leaves, (obs, final)), strict=True):
@@ -213,7 +212,7 @@ class Collector:
                 batch[env] = row
         return obs
 
-    def _check_untransformed(self, running: Any) -> None:
+    def _check_untransformed(self, running: HostArray) -> None:
         """gymnax gives a final observation at every step, equal to `obs` within an episode."""
         if running.any():
             first = running & (np.cumsum(running).reshape(running.shape) == 1)
@@ -241,7 +240,7 @@ def _zeros(space: Any, name: str) -> PyTree:
     return np.zeros(space.shape, space.dtype)
 
 
-def _arrays(value: Any, like: PyTree) -> PyTree:
+def _arrays(value: PyTree, like: PyTree) -> PyTree:
     """Copies, in the example's containers: environments reuse arrays, and mix dict types."""
     if isinstance(like, Mapping):
         return {key: _arrays(value[key], inner) for key, inner in like.items()}
@@ -250,14 +249,14 @@ def _arrays(value: Any, like: PyTree) -> PyTree:
     return np.array(value)
 
 
-def _mode_name(mode: Any) -> str:
+def _mode_name(mode: object) -> str:
     modes = {x.value.lower(): x.value for x in _gym.vector.AutoresetMode}
     if (name := str(getattr(mode, "value", mode)).replace("_", "").lower()) not in modes:
         raise ValueError(f"autoreset must be one of {list(modes.values())}, got {mode!r}.")
     return modes[name]
 
 
-def _declared_mode(env: Any) -> str | None:
+def _declared_mode(env: Env) -> str | None:
     if _envs.batch_of(env, _gym):
         shared = _gym.vector.VectorEnv.metadata, _gym.Env.metadata
         own = {} if any(env.metadata is x for x in shared) else env.metadata

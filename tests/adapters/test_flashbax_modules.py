@@ -173,8 +173,7 @@ def test_the_mixer():
     mixer = pickle.loads(pickle.dumps(fbx.make_mixer(buffers, 7, [0.2, 0.6])))
     assert jax.jit(mixer.sample)(states, KEY).experience.tolist() == [7] * 2 + [9] * 5
     assert mixer.can_sample(tuple(states)) and not mixer.can_sample([states[0], empty])
-    with pytest.warns(UserWarning, match="Buffer 1 draws 8 rows, fewer than its share of 9"):
-        assert len(fbx.make_mixer(buffers, 9, [0, 1]).sample(states, KEY).experience) == 8
+    assert fbx.make_mixer(buffers, 17, [0, 1]).sample(states, KEY).experience.tolist() == [9] * 17
     with pytest.raises(ValueError, match="list of 2 states"):
         mixer.sample(states[0], KEY)
     with pytest.raises(ValueError, match="one proportion for each of 2"):

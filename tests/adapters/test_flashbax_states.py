@@ -15,6 +15,7 @@ from support.paths import FIXTURES
 
 import jaxreplay as jxr
 import jaxreplay.flashbax as fbx
+from jaxreplay._ops.arrays import aligned_bytes
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:flashbax", "ignore::DeprecationWarning"
@@ -109,7 +110,7 @@ def test_adopt_takes_only_the_steps_that_are_held():
 
 @pytest.mark.slow
 def test_a_vault_and_a_prioritised_state_of_flashbaxs_own(tmp_path):
-    theirs = pytest.importorskip("flashbax")
+    pytest.importorskip("flashbax")
     from jaxreplay.flashbax.vault import Vault
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -121,11 +122,53 @@ def test_a_vault_and_a_prioritised_state_of_flashbaxs_own(tmp_path):
         rows = buffer.sample(vault.read(), KEY).experience["id"]
         assert firsts(rows) == set(ids(*range(6)).flat)
 
-        other = theirs.make_prioritised_item_buffer(4, 1, 1)
-        state = other.add(other.init(jnp.int32(0)), jnp.int32(7))
-    buffer = fbx.make_prioritised_item_buffer(4, 1, 1)
-    with pytest.warns(UserWarning, match="not its priorities"):
-        assert buffer.sample(buffer.adopt(state), KEY).experience.tolist() == [7]
+
+def chances(buffer, state):
+    """By an item's first step."""
+    sample = buffer.sample(state, KEY)
+    first = np.reshape(sample.experience, (len(sample.probabilities), -1))[:, 0]
+    return dict(zip(first.tolist(), sample.probabilities.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("length", first_quick([6, 10]))
+def test_adopt_keeps_flashbaxs_priorities(length):
+    theirs = pytest.importorskip("flashbax")
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        other = theirs.make_prioritised_trajectory_buffer(2, 64, 3, 2, 3, None, 6, 0.5)
+        state = other.add(other.init(jnp.int32(0)), jnp.asarray(ids(0, 1, 2, 3, 4)))
+        state = other.add(state, jnp.asarray(ids(5, 6, 7)))
+        drawn = other.sample(state, KEY)
+        state = other.set_priorities(state, drawn.indices, 4.0 + drawn.experience[:, 0] % 7)
+        expected = chances(other, state)
+    buffer = BUFFERS["prioritised"](length)
+    assert len(set(expected.values())) > 2
+    assert_close(chances(buffer, adopted := buffer.adopt(state)), expected)
+    later = chances(buffer, buffer.add(adopted, ids(8)))
+    assert later[6] == later[106] == pytest.approx(max(later.values()))
+    with pytest.raises(ValueError, match="priorities for period=2"):
+        fbx.make_prioritised_trajectory_buffer(2, 64, 3, 1, 3, None, 6).adopt(state)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_an_assignment_into_experience_is_refused_by_the_next_call(compiles):
+    buffer = fbx.make_item_buffer(4, 1, 2)
+    sample = jax.jit(buffer.sample) if compiles else buffer.sample
+    state = buffer.add(buffer.init({"r": 0}), {"r": 1})
+    assert type(state.experience) is dict and sample(state, KEY).experience["r"].tolist() == [1, 1]
+    state.experience["r"] *= 10
+    with pytest.raises(TypeError, match=r"assigned into.*state.replace"):
+        sample(state, KEY)
+    state = state.replace(experience=state.experience)
+    assert sample(state, KEY).experience["r"].tolist() == [10, 10]
+
+
+def test_an_array_that_is_reused_for_every_add():
+    buffer, item = fbx.make_item_buffer(50, 1, 2), aligned_bytes(2**16).view(np.float32)
+    state = buffer.init(item)
+    for number in range(50):
+        item[:] = number
+        state = buffer.add(state, item)
+    assert state.experience[0, :, 0].tolist() == list(range(50))
 
 
 def test_replace():
@@ -274,6 +317,23 @@ def test_a_larger_buffer_holds_loaded_steps_from_its_first_column(length, tmp_pa
     state = large.adopt(jxr.load(tmp_path, large.buffer, 0))
     assert_equal(state.experience[:, : int(state.current_index)], ids(4, 5, 6, 7, 8, 9))
     assert not state.is_full and jax.eval_shape(large.init, 0).experience.shape == (2, length)
+
+
+@pytest.mark.parametrize("stack", first_quick([False, True]))
+def test_a_larger_prioritised_buffer_does_so_too(stack, tmp_path):
+    small, large = (
+        fbx.make_prioritised_item_buffer(size, 1, 4, priority_exponent=1) for size in (4, 8)
+    )
+    state = small.init(0)
+    for item in range(1, 7):
+        state = small.add(state, item)
+    index = small.buffer.locate(state, np.arange(4))
+    state = small.set_priorities(state, index, np.float32([3, 4, 5, 6]))
+    jxr.save(tmp_path, small.buffer, jax.tree.map(lambda x: x[None], state) if stack else state)
+    state = large.adopt(jxr.load(tmp_path, large.buffer, 0))
+    state = jax.tree.map(lambda x: x[0], state) if stack else state
+    assert state.experience[:, : int(state.current_index)].tolist() == [[3, 4, 5, 6]]
+    assert all(chance == pytest.approx(x / 18) for x, chance in chances(large, state).items())
 
 
 def test_indices_refuse_to_be_compared():

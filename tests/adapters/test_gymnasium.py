@@ -180,7 +180,8 @@ class Undeclared(gym.vector.VectorEnv):
 
 def test_a_mode_that_is_not_declared(monkeypatch):
     monkeypatch.setattr(gym.vector.VectorEnv, "metadata", {})
-    assert collected(Undeclared("NextStep"), 4)[2][:, 0].tolist() == [True, False, True, False]
+    where = collected(Undeclared("NextStep"), 4, autoreset="NextStep")[2]
+    assert where[:, 0].tolist() == [True, False, True, False]
     _, steps, where = collected(Undeclared("Disabled"), 4, autoreset="Disabled")
     assert where.all() and steps.obs[:, 1].tolist() == [0, 1, 2, 0]
     with pytest.raises(ValueError, match=r'no "final_obs".*autoreset='):
@@ -315,9 +316,25 @@ def test_a_batched_simulator_that_is_a_plain_env(has_single_spaces):
     assert moves(steps, where, 1) == [(0, 1), (1, 2), (2, 3), (0, 1)]
 
 
-def test_a_wrong_guess_of_the_mode_is_refused():
-    with pytest.raises(ValueError, match=r"that step paid a reward.*autoreset="):
-        collected(Batched(gives_final=False), 4)
+@pytest.mark.parametrize(
+    "make", [lambda: Batched(gives_final=False), lambda: Undeclared("NextStep")]
+)
+def test_a_mode_that_nothing_tells_is_never_guessed(make):
+    with pytest.raises(ValueError, match=r"declares no autoreset mode.*autoreset="):
+        collected(make(), 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("shared_memory", [False, True])
+def test_a_reset_right_after_an_end_in_other_processes(shared_memory):
+    env = gym.vector.AsyncVectorEnv([lambda: Clock(1), lambda: Clock(3)], shared_memory)
+    collector = Collector(env)
+    collector.step([0, 0])
+    collector.reset()
+    rows = [collector.step([0, 0]) for _ in range(2)]
+    env.close()
+    steps, where = jax.tree.map(lambda *x: np.stack(x), *rows)
+    assert moves(steps, where, 0) == [(0, 1)] and moves(steps, where, 1) == [(0, 1), (1, 2)]
 
 
 def test_an_environment_that_ignores_the_reset_mask():

@@ -54,24 +54,18 @@ def held(buffer, state):
 
 
 @pytest.mark.parametrize("num_envs", [None, 3])
-def test_every_episode_arrives_whole_after_one_compilation(
-    dataset, num_envs, monkeypatch, caplog, capsys
-):
-    monkeypatch.setattr(adapter, "_CHUNK_BYTES", 1000)
+def test_every_episode_arrives_whole(dataset, num_envs, capsys):
     buffer = jxr.Buffer(300, num_envs, view=jxr.NStep(3, 0.9))
-    with jax.log_compiles():
-        state = adapter.from_dataset(buffer, "cartpole/random-v0")
+    state = adapter.from_dataset(buffer, "cartpole/random-v0")
     assert len({len(episode) for episode in recorded(dataset)}) > 3
     assert sorted(held(buffer, state)) == sorted(recorded(dataset))
-    assert sum("Compiling jit(extend)" in record.getMessage() for record in caplog.records) == 1
     assert f"{dataset.total_steps}/{dataset.total_steps}" in capsys.readouterr().err
 
 
 def test_a_dataset_beyond_the_capacity(dataset):
     buffer = jxr.Buffer(60)
-    with pytest.warns(UserWarning, match=f"of the dataset's {dataset.total_steps} steps fit"):
-        episodes = held(buffer, adapter.from_dataset(buffer, dataset, progress=False))
-    assert len(episodes) >= 2 and episodes == recorded(dataset)[-len(episodes) :]
+    with pytest.raises(ValueError, match=r"does not fit.*Raise the capacity to at least"):
+        adapter.from_dataset(buffer, dataset, progress=False)
     with pytest.raises(ValueError, match="ring holds 5"):
         adapter.from_dataset(jxr.Buffer(5), dataset)
 
@@ -138,6 +132,12 @@ def test_a_function_leaves_out_text_and_keeps_infos(tmp_path):
     assert [x.tolist() for x in held[3:]] == [[1, 2], [False, False], [False, True], [1, 2]]
 
 
+def test_steps_need_not_be_transitions(tmp_path):
+    buffer, dataset = jxr.Buffer(4), made(tmp_path, GOOD, GOOD)
+    state = adapter.from_dataset(buffer, dataset, progress=False, steps=lambda x: {"r": x.rewards})
+    assert buffer.contents(state)[0]["r"].tolist() == [1] * 4
+
+
 def test_an_episode_that_arrow_splits(tmp_path):
     """Minari 0.5 reads only a piece of it, which must be refused. Later releases read it whole."""
     pytest.importorskip("pyarrow")
@@ -155,6 +155,6 @@ def test_an_episode_that_arrow_splits(tmp_path):
 def test_compact_storage_that_runs_out_of_room(tmp_path):
     episodes = [(np.full((3, 3), i, np.uint8), 2) for i in range(20)]
     buffer = jxr.Buffer(40, storage=jxr.Compact())
-    with pytest.warns(UserWarning, match="episodes last about 2 steps") as warned:
+    with pytest.raises(ValueError, match="episodes last about 2 steps") as raised:
         adapter.from_dataset(buffer, made(tmp_path, *episodes), progress=False)
-    assert "Raise the capacity" not in str(warned[0].message)
+    assert "Raise the capacity" not in str(raised.value)

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import types
 from pathlib import Path
@@ -272,6 +273,24 @@ def test_all_is_on_the_disk_before_the_old_data_goes(saved, monkeypatch):
     new = [saved, saved / "jaxreplay.json", saved / "jaxreplay-data-2", *saved.glob("*data-2/**/*")]
     assert {path.stat().st_ino for path in new} <= set(events[: events.index("switch")])
     assert events[events.index("switch") :] == ["switch", saved.stat().st_ino, "delete"]
+
+
+def test_the_cache_of_a_file_is_dropped_once_it_is_synced(saved, monkeypatch):
+    events = []
+    for name in "fsync", "posix_fadvise":
+        monkeypatch.setattr(
+            os, name, lambda fd, *_, x=name: events.append((x, os.fstat(fd).st_ino))
+        )
+    jxr.save(saved, SMALL, holding(2))
+    for file in (x.stat().st_ino for x in saved.glob("*data-2/*")):
+        assert [name for name, inode in events if inode == file] == ["fsync", "posix_fadvise"]
+
+
+def test_a_save_needs_no_other_package(tmp_path, monkeypatch):
+    for package in "zstandard", "filelock":
+        monkeypatch.setitem(sys.modules, package, None)
+    jxr.save(tmp_path, SMALL, holding(2))
+    assert value_in(tmp_path) == 2
 
 
 def test_files_are_synced_on_windows(saved, monkeypatch):

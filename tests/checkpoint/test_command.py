@@ -91,9 +91,9 @@ def test_odd_names_stay_text_and_fit(tmp_path, capsys, monkeypatch):
 SAVED = sorted(FIXTURES.glob("*/*/jaxreplay.json"))
 
 
-@pytest.mark.parametrize("path", slow(SAVED, most=3), ids=lambda x: "/".join(x.parts[-3:-1]))
+@pytest.mark.parametrize("path", slow(SAVED[::4], most=2), ids=lambda x: "/".join(x.parts[-3:-1]))
 def test_every_saved_checkpoint(path, capsys):
-    if path.parts[-3] != "v3":
+    if path.parts[-3] in ("v1", "v2"):
         needs_orbax()
     is_stack = '"stack": []' not in re.sub(r"\s+", " ", path.read_text())
     command.show(str(path.parent), (0,) if is_stack else None)

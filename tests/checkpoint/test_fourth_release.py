@@ -51,7 +51,16 @@ def test_a_pickled_stateful(name):
         assert replay.heads().devices() == {jax.devices()[1]}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["robot", "enums", "sharded"])
+def test_a_new_pickle_names_nothing_private(name):
+    again = pickle.dumps(pickle.loads(STATEFUL[name][0]))
+    assert b"jaxreplay._" not in again
+    check_it_goes_on(pickle.loads(again), name)
+
+
 def test_a_saved_stateful():
+    assert jxr.Stateful.open(FOLDER / "robot").buffer.sampler.beta == 1
     replay = jxr.Stateful(released.ROBOT, released.robot_step(0), **released.ROBOTS_OPTIONS)
     replay.load(FOLDER / "robot")
     check_it_goes_on(replay, "robot")

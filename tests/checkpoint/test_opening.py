@@ -15,8 +15,10 @@ from support.history import COMPACT, EXAMPLE, assert_equal, hindsight
 from support.manifests import edited
 from support.pairs import first_quick, slow
 from support.paths import FIXTURES, needs_orbax
+from support.released import Joint, enum_step
 
 import jaxreplay as jxr
+from jaxreplay._checkpoint import tables
 
 STEP = jxr.Transition(0.0, 0, 0.0, 0.0, False, False)
 SAVED = sorted((x.parent for x in FIXTURES.glob("*/*/jaxreplay.json")), reverse=True)
@@ -119,7 +121,7 @@ def random_step(rng, lead, dtypes, depth=2):
             collections.OrderedDict([(2.5, a), (one, b)]),
             collections.OrderedDict([(2.5, x), (one, y)]),
         ),
-        ({Colour.RED: (a, b)}, {"<Colour.RED: 7>": (x, y)}),
+        ({Colour.RED: (a, b)}, {7: (x, y)}),
     ][rng.integers(9)]
 
 
@@ -177,6 +179,14 @@ def test_what_becomes_a_transition(step, kind, tmp_path):
     assert sorted(held(replay)) == sorted(held(buffer.contents(state)))
 
 
+def test_keys_that_are_enums_come_back_as_their_values():
+    opened = jxr.Stateful.open(FIXTURES / "v4" / "enums")
+    replay = jxr.Stateful(jxr.Buffer(32), enum_step(0))
+    replay.add_episodes(opened.episodes())
+    assert opened.sample(1).data.obs.keys() == {"wrist"}
+    assert replay.contents()[0].extras[Joint.ELBOW].tolist() == [x / 4 for x in range(3, 35)]
+
+
 def test_numpys_keys_are_pythons(tmp_path):
     buffer, step = jxr.Buffer(4), {np.int64(9): 1.0, np.int64(10): 2.0}
     jxr.save(tmp_path, buffer, buffer.add(buffer.init(step), step))
@@ -225,7 +235,7 @@ def test_frames_that_were_numbered_otherwise(kind, tmp_path):
         replay = jxr.Stateful.open(tmp_path / "replay", check=False, **options)
         for _ in range(2):  # the second time, after old frames were freed
             assert sorted(held(replay)) == sorted(held(old.contents()))
-            replay.extend(replay.contents()[0])
+            replay.extend(replay.pop(24)[0])
 
 
 @pytest.mark.slow
@@ -278,6 +288,12 @@ LIES = {
     "a leaf within a leaf": lambda x: x["example"].update({"step.action.x": "int32[]"}),
     "sampler": lambda x: x["settings"].update(sampler="Stateful"),
     "no tables": lambda x: x.pop("tables"),
+    "no priorities": lambda x: x["tables"].pop(0),
+    "twice the steps": lambda x: x.update(sizes=[12] * 4, clocks=[99] * 4),
+    "stale_updates": lambda x: x.update(stale_updates=10**30),
+    "max_priority": lambda x: x.update(max_priority=-1),
+    "a block's envs": lambda x: x["tables"][0]["blocks"][0][0].update(envs=[0, 10**9]),
+    "next_obs": lambda x: x["example"].update({"step.next_obs['frames']": f"int16[{HUGE}, 3]"}),
 }
 
 
@@ -285,9 +301,35 @@ LIES = {
 @pytest.mark.parametrize("name", ["prioritized", "offloaded"])
 def test_a_false_manifest_is_refused_before_memory_is_taken(name, lie, tmp_path, monkeypatch):
     edited(folder := shutil.copytree(FIXTURES / "v3" / name, tmp_path / name), LIES[lie])
-    monkeypatch.setattr(jxr.Buffer, "init", lambda *_: pytest.fail("It made a state."))
+    buffer = jxr.Buffer(24, 4, **PARTS[name])
+    replay = jxr.Stateful(buffer, EXAMPLE)
+    monkeypatch.setattr(tables.Source, "restore", lambda *_: pytest.fail("It made a state."))
     with pytest.raises(ValueError, match=r"is damaged|If that is right"):
         jxr.Stateful.open(folder)
+    for load in lambda: jxr.load(folder, buffer, EXAMPLE), lambda: replay.load(folder):
+        with pytest.raises(
+            ValueError,
+            match="does not match" if lie in ("delay", "sampler", "dtype") else "is damaged",
+        ):
+            load()
+
+
+def test_what_no_file_vouches_for_is_refused_at_once(tmp_path, monkeypatch):
+    replay = jxr.Stateful(jxr.Buffer(8), np.uint8(0), prefetch=1)
+    replay.add(1)
+    replay.sample(2)
+    monkeypatch.setattr(tables.Source, "restore", lambda *_: pytest.fail("It made a state."))
+    for lie, message in [
+        (lambda x: x["settings"].update(delay=HUGE), "give open a buffer"),
+        (lambda x: x.update(starts_length=HUGE), "give open a buffer"),
+        (lambda x: x["stateful"].update(batch_size=[10**9]), r"damaged.*size of its batches"),
+        (lambda x: x["stateful"].update(key=10**30), r"damaged.*its key"),
+        (lambda x: x["stateful"].update(writers=[5]), r"damaged.*its writers"),
+    ]:
+        replay.save(tmp_path)
+        edited(tmp_path, lie)
+        with pytest.raises(ValueError, match=message):
+            jxr.Stateful.open(tmp_path, prefetch=1)
 
 
 @pytest.mark.parametrize("size", [HUGE, 12])
@@ -301,7 +343,7 @@ def test_offloaded_frames_must_be_as_large_as_said(size, tmp_path, monkeypatch):
         saved["offloaded"]["columns"]["steps"]["step"] |= {"shape": [size], "run": 1}
 
     edited(tmp_path, lie)
-    monkeypatch.setattr(jxr.Buffer, "init", lambda *_: pytest.fail("It made a state."))
+    monkeypatch.setattr(tables.Source, "restore", lambda *_: pytest.fail("It made a state."))
     with pytest.raises(ValueError, match=r"is damaged.*the shape of step"):
         jxr.Stateful.open(tmp_path)
 

@@ -228,3 +228,21 @@ def test_donation_straight_from_init():
     state = buffer.init(step)
     assert buffer.size(jax.jit(buffer.add, donate_argnums=0)(state, step)) == 1
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state) if leaf.size > 8)
+
+
+def test_a_relabelled_row_does_not_bootstrap_from_a_crash():
+    def has_arrived(achieved, goal, _):
+        return achieved == goal
+
+    own = {"get_achieved": lambda obs: obs[0], "set_desired": lambda obs, x: obs.at[1].set(x)}
+    with pytest.raises(ValueError, match="also pass get_desired="):
+        jxr.Hindsight(jxr.sparse_reward(0.5), has_arrived, **own)
+    own |= {"get_desired": lambda obs: obs[1], "strategy": "random", "probability": 1.0}
+    relabel = jxr.Hindsight(jxr.sparse_reward(0.5), has_arrived, **own)
+    buffer = jxr.Buffer(2, hindsight=relabel, view=jxr.NStep(1, 0.5))
+    next_obs, yes = np.float32([[1, 9], [9, 9]]), np.ones(2, bool)  # a crash, and an arrival
+    steps = jxr.Transition(next_obs * [0, 1], np.arange(2), np.zeros(2), next_obs, yes, ~yes)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda x: x[0], steps)), steps)
+    data = buffer.sample(state, jax.random.key(0), 64).data
+    rows = zip(data.action.tolist(), data.obs[:, 1].tolist(), data.discount.tolist(), strict=True)
+    assert set(rows) == {(0, 1, 0), (0, 9, 0), (1, 1, 0.5), (1, 9, 0)}

@@ -24,7 +24,7 @@ from support.history import (
     play,
 )
 from support.model import Model
-from support.pairs import first_quick, pairwise, slow
+from support.pairs import first_quick, in_ci, pairwise, slow
 from support.parts import (
     SAMPLERS,
     SETTINGS,
@@ -38,7 +38,8 @@ from support.paths import ROOT
 import jaxreplay as jxr
 
 QUICK, REST = pairwise(SAMPLERS, STORAGES, VIEWS, [False, True], allowed=allowed)
-REST = [case for case in REST if case[0] != "distinct"]  # views cannot tell it from "uniform"
+# A view cannot tell which sampler drew its step, so only the other three must also meet at once.
+REST = [x for x in REST if x[0] == "uniform" and x[1:] not in {case[1:] for case in QUICK}]
 
 
 @functools.cache
@@ -51,7 +52,7 @@ def history(sampler, storage):
     return buffer, [(buffer.init(EXAMPLE), Model(buffer)), *play(buffer, seed=len(sampler))]
 
 
-@pytest.mark.parametrize(("sampler", "storage", "view", "relabels"), sorted(QUICK) + slow(REST))
+@pytest.mark.parametrize(("sampler", "storage", "view", "relabels"), in_ci(QUICK, 12) + slow(REST))
 def test_batches(sampler, storage, view, relabels):
     buffer, states = history(sampler, storage)
     buffer = dataclasses.replace(
@@ -102,7 +103,15 @@ def test_strategies(strategy):
         check_batch(buffer, state, model)
 
 
+@pytest.mark.varies
+def test_the_parts_that_use_most_of_each_platforms_code():
+    buffer, states = history("ranking", "compact")
+    for state, model in states[::5]:
+        check_batch(dataclasses.replace(buffer, view=VIEWS["n_step"]), state, model)
+
+
 @pytest.mark.parametrize("name", first_quick(SETTINGS))
+@pytest.mark.varies
 def test_settings_with_pops_and_rewrites(name):
     buffer, drawn = SETTINGS[name], 0
     for state, model in play(buffer, seed=1, rounds=12 if "many" in name else 40, edits=True):

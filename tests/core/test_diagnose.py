@@ -15,7 +15,7 @@ from support.pairs import first_quick, slow
 
 import jaxreplay as jxr
 from jaxreplay._diagnose import diagnosis
-from jaxreplay._util import progress
+from jaxreplay._util import messages
 
 SIGNS = {"reset": "after the reset", "filler": "filler", "gap": "a gap", "nan": "not finite"}
 N_STEP = jxr.NStep(3, 0.9)
@@ -146,7 +146,7 @@ def test_any_block_and_span_find_the_same(monkeypatch, capsys):
         places = re.findall(r"position (\d+) of environment (\d)", " ".join(sentences))
         assert sorted(places) == sorted([(f"{fault - 9}", "0"), (f"{fault - 10}", "1")])
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "PATIENCE", -1)
+    monkeypatch.setattr(messages, "PATIENCE", -1)
     jxr.diagnose(buffer, buffer.extend(buffer.init(first(steps)), steps))
     assert capsys.readouterr().err.endswith("diagnose: 100%\n")
 

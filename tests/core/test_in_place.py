@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.pairs import first_quick, pairwise, slow
+from support.pairs import in_ci, pairwise
 
 import jaxreplay as jxr
 from jaxreplay._ops.copies import copies
@@ -132,7 +132,7 @@ PAIRS, _ = pairwise(SAMPLERS, VIEWS, STORAGES, *[[False, True]] * 3, allowed=all
 
 @pytest.mark.parametrize(
     ("sampler", "view", "storage", "relabels", "learn_first", "vmapped"),
-    first_quick(FIRST) + slow(PAIRS),
+    in_ci(FIRST + PAIRS),
 )
 def test_combinations(sampler, view, storage, relabels, learn_first, vmapped):
     parts = {"view": VIEWS[view], "storage": STORAGES[storage], **SAMPLERS[sampler]}
@@ -141,7 +141,7 @@ def test_combinations(sampler, view, storage, relabels, learn_first, vmapped):
 
 @pytest.mark.parametrize(
     ("sampler", "view", "storage", "learn_first", "guarded"),
-    first_quick(
+    in_ci(
         [
             ("prioritized", "n_step", "dense", False, True),
             ("prioritized", "step", "dense", True, True),
@@ -175,14 +175,14 @@ def test_one_environment(sampler, rows):
 
 @pytest.mark.recent
 @pytest.mark.devices
-@pytest.mark.parametrize("learn_first", first_quick([False, True]))
+@pytest.mark.parametrize("learn_first", in_ci([False, True]))
 @pytest.mark.slow
 def test_vmap_over_a_sharded_buffer(learn_first):
     mesh = jax.sharding.Mesh(jax.devices()[:4], "data")
     assert_in_place(SAMPLERS["prioritized"], learn_first, 2, wrap=lambda x: jxr.Sharded(x, mesh))
 
 
-@pytest.mark.parametrize("sampler", slow(["uniform", "starts", "three trees", "ranking"]))
+@pytest.mark.parametrize("sampler", in_ci(["uniform", "starts", "three trees", "ranking"], quick=0))
 def test_single_calls(sampler):
     relabel = RELABEL if sampler == "ranking" else None
     buffer = jxr.Buffer(CAPACITY, 2, **SAMPLERS[sampler], hindsight=relabel)
@@ -200,7 +200,7 @@ def test_single_calls(sampler):
 
 
 @pytest.mark.parametrize(
-    ("storage", "seeds"), first_quick([("dense", None), ("compact", None), ("dense", 2)])
+    ("storage", "seeds"), in_ci([("dense", None), ("compact", None), ("dense", 2)])
 )
 @pytest.mark.slow
 def test_a_loop_that_reads_rewrites_and_pops(storage, seeds):
@@ -257,6 +257,27 @@ def test_two_draws_before_their_updates():
     assert_no_copy(*in_a_loop(lambda *x: two_draws(*x, ordered=True)))
 
 
+def test_a_batch_as_large_as_the_state_is_no_copy():
+    buffer = jxr.Buffer(2**16, sampler=jxr.Prioritized())
+    state = jax.eval_shape(buffer.init, {"pair": np.zeros(2), "reward": 0.0})
+
+    def learn(state, key, last):
+        batch = buffer.sample(state, key, 2**15).data["pair"]
+        return state, jnp.tanh(batch) @ jnp.ones((2, 2)) * 3, 2 * last
+
+    def relabel(state):
+        index = buffer.locate(state, jnp.arange(2**16))
+        return buffer.rewrite(
+            state, index, {"reward": 2 * buffer.read(state, index).data["reward"]}
+        )
+
+    for program in (
+        compiled(learn, state, jax.random.key(0), jnp.ones((2**15, 2))),
+        compiled(relabel, state),
+    ):
+        assert jxr.find_copies(program, state) == []
+
+
 def test_other_causes_of_copies_are_named():
     buffer = jxr.Buffer(CAPACITY)
     state = jax.eval_shape(buffer.init, 0.0)
@@ -292,7 +313,7 @@ def test_region_analysis_serves_loops_whose_steps_ignore_the_batch():
 
 @pytest.mark.parametrize(
     ("sampler", "storage"),
-    first_quick([("prioritized", "dense"), ("three trees", "compact"), ("ranking", "compact")]),
+    in_ci([("prioritized", "dense"), ("three trees", "compact"), ("ranking", "compact")]),
 )
 def test_the_programs_that_a_stateful_compiles(sampler, storage, monkeypatch):
     relabel = RELABEL if sampler == "ranking" else None

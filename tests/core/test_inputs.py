@@ -108,7 +108,7 @@ MISTAKES = {
     ),
     "step.reward.*Squeeze": lambda: add(batched(STEP._replace(reward=np.ones(1)), 4), 4),
     "step.obs.*Reshape": lambda: add(STEP._replace(obs=np.ones(1))),
-    "step.action is stored as int32, got float32": lambda: add(STEP._replace(action=0.5)),
+    "step.action is stored as int32, got float64": lambda: add(STEP._replace(action=0.5)),
     "step.next_obs is missing": lambda: add(STEP._replace(next_obs=None)),
     "step.extras is not in the example": lambda: add(STEP._replace(extras=1)),
     r"where needs one value per step: \[num_envs\]": lambda: add(batched(STEP, 4), 4, where=True),
@@ -202,10 +202,10 @@ def test_mistake(message):
         MISTAKES[message]()
 
 
-def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "zstandard", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[checkpoint\]"'):
-        jxr.save(tmp_path, jxr.Buffer(8), init())
+        jxr.Stateful.open(FIXTURES / "v4" / "robot")
     with pytest.raises(ImportError, match=r'pip install "\.\[offload\]"'):
         jxr.Stateful(jxr.Buffer(8), np.zeros(2000, np.uint8), offload=jxr.Offload())
 

@@ -155,8 +155,14 @@ def test_traced_shares_choose_each_rows_member_at_random():
     assert not (nothing.mask.any() or nothing.weight.any())
     with pytest.raises(ValueError, match="At least one share"):
         mixture.sample(states, KEY, 4, shares=dict.fromkeys("abc", 0))
-    with pytest.warns(UserWarning, match=r"'c' gets no row of a batch of 4.*shares="):
-        mixed([1, 1, 0.01])[0].sample(states, KEY, 4)
+
+
+def test_a_share_of_less_than_a_row_is_drawn_over_many_batches():
+    buffer = jxr.Buffer(2)
+    states = {name: buffer.add(buffer.init(0), value) for name, value in [("few", 1), ("many", 0)]}
+    mixture = jxr.Mixture(dict.fromkeys(states, buffer), {"few": 1, "many": 255})
+    rows = mixture.sample(states, KEY, (4096, 32)).data
+    assert rows.sum() == pytest.approx(rows.size / 256, rel=0.15)
 
 
 def test_an_empty_member_and_one_without_a_share():

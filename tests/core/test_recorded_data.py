@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.history import COMPACT, EXAMPLE, KEY, Source, assert_equal, hindsight
-from support.pairs import first_quick
+from support.pairs import first_quick, slow
+from support.paths import FIXTURES
+from support.released import column_step, flat_step
 
 import jaxreplay as jxr
 
@@ -18,22 +20,35 @@ N_STEP = jxr.NStep(3, 0.5)
 
 
 @pytest.mark.parametrize("name", ["reward", "terminated"])
-def test_rewards_shaped_unlike_their_discounts(name):
-    step, buffer = STEP._replace(**{name: np.zeros(1)}), jxr.Buffer(4, view=N_STEP)
-    with pytest.warns(UserWarning, match=r"\[batch, batch\].*Squeeze") as warned:
-        replay = jxr.Stateful(buffer, step, device=jax.devices()[0])
-    assert [(x.filename, str(x.message)) for x in warned] == [(__file__, *replay.diagnose())]
-
-
-def test_a_view_for_one_call_warns_too():
-    step = STEP._replace(reward=np.zeros(1))
-    replay = jxr.Stateful(buffer := jxr.Buffer(4, track_episodes=True), step)
+def test_rewards_shaped_unlike_their_discounts_are_refused(name):
+    step, plain = STEP._replace(**{name: np.zeros(1)}), jxr.Buffer(4, track_episodes=True)
+    replay, buffer = jxr.Stateful(plain, step), jxr.Buffer(4, view={"a": jxr.Select("obs", N_STEP)})
     replay.add(step)
-    with pytest.warns(UserWarning, match=r"\[batch, batch\]"):
-        buffer.sample(replay.state, KEY, 2, view=jxr.Sequence(2, each=N_STEP))
+    for call in [
+        lambda: buffer.init(step),
+        lambda: jxr.Stateful(buffer, step),
+        lambda: plain.sample(replay.state, KEY, 2, view=jxr.Sequence(2, each=N_STEP)),
+        lambda: replay.sample(2, view=N_STEP),
+        lambda: setattr(replay, "buffer", buffer),
+    ]:
+        with pytest.raises(ValueError, match=r"\[batch, batch\].*Squeeze"):
+            call()
+
+
+def test_a_reward_for_each_agent_is_allowed():
+    step, buffer = STEP._replace(reward=np.ones(3)), jxr.Buffer(4, view=N_STEP)
+    assert buffer.sample(buffer.add(buffer.init(step), step), KEY, 2).data.reward.shape == (2, 3)
+
+
+def test_a_saved_reward_with_an_axis_loads_as_a_scalar_and_always_opens():
+    path, buffer = FIXTURES / "v4" / "column", jxr.Buffer(32, view=N_STEP)
+    steps, _ = buffer.contents(jxr.load(path, buffer, flat_step(0)))
+    assert steps.reward.tolist() == list(range(3, 35))
+    with pytest.raises(ValueError, match="loads with either example"):
+        jxr.load(path, buffer, column_step(0))
     with pytest.warns(UserWarning, match=r"\[batch, batch\]") as warned:
-        shapes = [replay.sample(2, view=N_STEP).data.reward.shape for _ in range(2)]
-    assert len(warned) == 1 and shapes == [(2, 1)] * 2
+        replay = jxr.Stateful.open(path, buffer)
+    assert [(x.filename, str(x.message)) for x in warned] == [(__file__, *replay.diagnose())]
 
 
 def test_no_next_obs():
@@ -49,8 +64,7 @@ def columns(steps):
 EVERYTHING = {"sampler": jxr.GoalRanking(4), "hindsight": hindsight(), "storage": COMPACT}
 
 
-@pytest.mark.parametrize("parts", [{}, EVERYTHING])
-@pytest.mark.slow
+@pytest.mark.parametrize("parts", slow([{}, EVERYTHING]))
 def test_rewards_and_flags_as_columns(parts, tmp_path):
     buffer, (steps, where) = jxr.Buffer(20, 2, view=N_STEP, **parts), Source(2).block(15)
 

@@ -7,6 +7,7 @@ import pytest
 
 from jaxreplay._ops.segment_tree import WIDTH, SegmentTree
 
+pytestmark = pytest.mark.varies
 put = jax.jit(lambda tree, leaf, mass: tree.set((leaf, mass), largest=True))
 find, root = jax.jit(SegmentTree.find), jax.jit(lambda tree: tree.root)
 

@@ -192,7 +192,7 @@ def test_mistakes():
     sharded, state = numbers()
     for message, mistake in {
         "num_envs=6 does not divide by the 4": lambda: jxr.Sharded(jxr.Buffer(12, 6), MESH),
-        "num_envs=None does not divide": lambda: jxr.Sharded(jxr.Buffer(12), MESH),
+        "has no num_envs.*multiple of 4": lambda: jxr.Sharded(jxr.Buffer(12), MESH),
         "no axis 'batch'": lambda: jxr.Sharded(sharded.buffer, MESH, "batch"),
         "batch_size=10 does not divide.*multiple of 4": lambda: sharded.sample(state, KEY, 10),
         r"shape \(4,\), got \(8,\)": lambda: sharded.add(state, np.arange(8)),
@@ -200,3 +200,7 @@ def test_mistakes():
     }.items():
         with pytest.raises((TypeError, ValueError), match=message):
             mistake()
+
+
+def test_it_has_its_buffers_capacity():
+    assert jxr.Sharded(jxr.Buffer(1000, 4), MESH).capacity == 1000

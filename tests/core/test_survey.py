@@ -8,8 +8,8 @@ from jax.sharding import Mesh
 from support.pairs import first_quick
 
 import jaxreplay as jxr
+from jaxreplay._buffer.reader import Reader
 from jaxreplay._diagnose import survey
-from jaxreplay._diagnose.diagnosis import Examiner
 from jaxreplay.plot import overview
 
 
@@ -26,7 +26,7 @@ def test_ranges_are_those_of_the_steps_held(monkeypatch):
     steps = {str(x.dtype): jnp.asarray(numbers, x) for x in (jnp.bfloat16, jnp.int8, jnp.float32)}
     steps |= {"same": np.ones((30, 3, 2)) * [3, np.nan], "empty": np.zeros((30, 3, 0))}
     steps["key"] = jax.random.split(jax.random.key(0), (30, 3))
-    ranges = survey.Survey(Examiner.of(*filled(jxr.Buffer(48, 3), steps, where))).ranges(2**20)
+    ranges = survey.Survey(Reader.of(*filled(jxr.Buffer(48, 3), steps, where))).ranges(2**20)
     assert {name[6:-2]: (x.values, x.remarks(len(held))) for name, x in ranges.items()} == {
         **dict.fromkeys(["bfloat16", "int8", "float32"], (f"{held.min():g} to {held.max():g}", "")),
         **dict.fromkeys(["empty", "key"], ("", "")),
@@ -36,7 +36,7 @@ def test_ranges_are_those_of_the_steps_held(monkeypatch):
 
 def test_large_leaves_are_sampled_and_small_ones_are_not():
     steps = {"large": np.arange(200)[:, None].repeat(50, 1), "rare": np.arange(200) == 123}
-    large, rare = survey.Survey(Examiner.of(*filled(jxr.Buffer(200), steps))).ranges(2000).values()
+    large, rare = survey.Survey(Reader.of(*filled(jxr.Buffer(200), steps))).ranges(2000).values()
     assert (rare.values, rare.remarks(200)) == ("False to True", "")
     assert large.remarks(200) == "in 10 steps read" and large.low < 20 and large.high >= 180
 

@@ -10,6 +10,8 @@ from jaxreplay._ops.arrays import last_of_each
 from jaxreplay._ops.search import split_rank
 from jaxreplay._ops.table import Table
 
+pytestmark = pytest.mark.varies
+
 ROWS = {
     "one flag": [(bool, ())],
     "narrow floats": [(np.float32, (2,)), (np.complex64, (3,))],

@@ -22,7 +22,7 @@ from support.history import (
 from support.pairs import first_quick, slow
 
 import jaxreplay as jxr
-from jaxreplay._ops.counter import Counter
+from jaxreplay._ops.dtypes import Counter
 
 BUFFERS = {
     "distinct": jxr.Buffer(12, 2, sampler=jxr.Uniform(replace=False), view=jxr.Sequence(3, 1)),
@@ -37,9 +37,9 @@ each_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
 
 
 def each_buffer_but_quickly(name):
-    marks = {key: () if key == name else pytest.mark.slow for key in BUFFERS}
-    cases = [pytest.param(BUFFERS[key], marks=marks[key], id=key) for key in BUFFERS]
-    return pytest.mark.parametrize("buffer", cases)
+    names = sorted(BUFFERS, key=lambda key: key != name)
+    cases = first_quick([BUFFERS[key] for key in names], int(name is not None))
+    return pytest.mark.parametrize("buffer", cases, ids=names)
 
 
 def inputs(seed):
@@ -192,7 +192,7 @@ def test_other_kinds_of_key(key):
     ) == {0, 1, 2}
 
 
-@pytest.mark.parametrize("dtype", first_quick([jnp.float32, jnp.float16, jnp.bfloat16]))
+@pytest.mark.parametrize("dtype", first_quick([jnp.float32, jnp.float16]))
 def test_gradients_pass_through_what_is_stored(dtype):
     buffer = jxr.Buffer(4)
 
@@ -203,6 +203,20 @@ def test_gradients_pass_through_what_is_stored(dtype):
         return (3 * data["x"].sum() + data["y"].sum()).astype(float)
 
     assert jax.grad(total)(jnp.ones((4, 2), dtype)).tolist() == [[0, 0], [8, 6], [0, 0], [4, 3]]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e5m2])
+def test_a_gradient_that_would_overflow_or_vanish_is_refused(dtype):
+    buffer = jxr.Buffer(1)
+
+    def scaled(x, stored):
+        state = buffer.add(buffer.init(jnp.zeros((), stored)), jnp.asarray(x, stored))
+        return 2.0**20 * buffer.contents(state)[0].astype(float).sum()
+
+    with pytest.raises(TypeError, match=r"Gradients cannot pass.*float32"):
+        jax.grad(scaled)(1.0, dtype)
+    assert jax.grad(scaled)(1.0, jnp.float32) == 2**20
+    assert jax.grad(lambda x: x * scaled(jax.lax.stop_gradient(x), dtype))(1.0) == 2**20
 
 
 @pytest.mark.slow

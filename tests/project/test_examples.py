@@ -1,4 +1,7 @@
-"""Short, seeded learning runs, as a user would start them."""
+"""Short, seeded learning runs, as a user would start them.
+
+CI runs one for priorities, one for continuous actions and one for hindsight, and one that resumes.
+"""
 
 import json
 import re
@@ -75,12 +78,14 @@ def test_sharded_dqn_on_one_host(run):
     assert run("dqn_sharded", "--epochs 10")[0] > 200  # random play lasts about 23 steps
 
 
+@pytest.mark.exhaustive
 def test_sharded_dqn_in_two_processes(tmp_path):
     flags = "--epochs", 10, "--cpu-devices", 1, "--plot", tmp_path / "plot.png"
     first, second = pair("example", EXAMPLES / "dqn_sharded.py", *flags)
     assert first == second and figures(first)[0] > 200
 
 
+@pytest.mark.exhaustive
 def test_blind_cliffwalk(run):
     assert run("blind_cliffwalk", "--states 8 --seeds 5")[0] > 2
 
@@ -94,16 +99,19 @@ def test_bit_flip(run):
     assert plain <= 0.05 and hindsight >= 0.95
 
 
+@pytest.mark.exhaustive
 def test_ddpg_her(run):
     plain, *others = run("ddpg_her", "--replay plain hindsight ranking --epochs 25")
     assert plain < 0.3 and min(others) > 0.7
 
 
+@pytest.mark.exhaustive
 def test_r2d2(run):
     without_memory, with_memory = run("r2d2", "--seeds 1 --epochs 10")
     assert without_memory < 0.3 and with_memory > 0.9
 
 
+@pytest.mark.exhaustive
 def test_fetch(run):
     assert run("fetch", "--epochs 7")[0] >= 0.8
 
@@ -113,19 +121,23 @@ def test_offline_to_online(run):
     assert run("offline_to_online", "--seeds 1 --epochs 5")[1] > 50  # standing still scores 0
 
 
+@pytest.mark.exhaustive
 def test_chunks(run):
     single, chunks = run("chunks", "--seeds 1 --epochs 2 --play 4")
     assert min(single, chunks) > 0.7  # heading straight for the goal scores about 0.4
 
 
+@pytest.mark.exhaustive
 def test_contrastive(run):
     assert run("contrastive", "--seeds 1 --epochs 10")[0] > 0.7
 
 
+@pytest.mark.exhaustive
 def test_apex(run):
     assert run("apex", "--actors 2 --steps 3e4")[0] > 100  # random play lasts about 23 steps
 
 
+@pytest.mark.exhaustive
 def test_atari_resumes_after_ctrl_c_and_sigterm(tmp_path, compiles_once):
     flags = (
         "--warm-up",

@@ -3,6 +3,7 @@
 import ast
 import importlib.metadata
 import pickle
+import re
 from pathlib import Path
 
 from support.paths import ROOT
@@ -45,10 +46,23 @@ def test_a_folder_imports_only_from_those_below_it():
         for name in imported(path)
         for package, folder, *_ in [[*name.split("."), None]]
         if package == "jaxreplay" and folder != own
-        if (own, folder) != ("flashbax", None)  # it builds on `import jaxreplay as jxr`
+        if own != "flashbax" or folder not in (None, "_renamed")  # it builds on the whole package
         if LEVEL.get(folder, len(FOLDERS)) >= LEVEL[own]
     ]
     assert wrong == []
+
+
+def test_nothing_outside_stateful_uses_its_private_parts():
+    replay = jxr.Stateful(jxr.Buffer(4), 0)
+    private = {name for name in (*vars(replay), *vars(jxr.Stateful)) if re.match("_[a-z]", name)}
+    exported = {f"jaxreplay._stateful.{name}" for name in jxr._stateful.__all__}
+    assert "_gateway" in private
+    for path in set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("_stateful/*.py")):
+        names = {name for name in imported(path) if name.startswith("jaxreplay._stateful")}
+        assert names <= exported, path
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute) and node.attr in private:
+                assert ast.unparse(node.value) == "self", f"{path} uses {ast.unparse(node)}"
 
 
 def test_the_version_is_the_packages_and_has_its_changelog():

@@ -10,7 +10,7 @@ from support.history import assert_equal
 from support.pairs import first_quick
 
 import jaxreplay as jxr
-from jaxreplay._stateful import adding_episodes
+from jaxreplay._stateful import bulk
 
 STEP = jxr.Transition(0, 0, 0.0, 0, False, False)
 
@@ -30,8 +30,8 @@ CASES = [(3, 2**24), (None, 200), (40, 2**24), (3, 500), (1, 2**24), (None, 2**2
 
 @pytest.mark.parametrize(("envs", "block_bytes"), first_quick(CASES))
 def test_against_lists(envs, block_bytes, monkeypatch):
-    monkeypatch.setattr(adding_episodes, "BLOCK_BYTES", block_bytes)
-    monkeypatch.setattr(adding_episodes, "_SMALL_WRITE", 0)
+    monkeypatch.setattr(bulk, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(bulk, "_SMALL_WRITE", 0)
     rng, count = np.random.default_rng(block_bytes), envs or 1
     replay = jxr.Stateful(jxr.Buffer(600 * count, envs, view=jxr.NStep(2, 0.5)), STEP)
     rings, number = [[] for _ in range(count)], 0
@@ -107,14 +107,43 @@ def test_an_error_names_the_episode_and_keeps_those_before_it():
         jxr.Stateful(jxr.Buffer(4), 0).add_episodes([])
 
 
-def test_it_warns_once_of_what_it_overwrote():
-    replay = jxr.Stateful(jxr.Buffer(10, 2), STEP)
-    with pytest.warns(UserWarning, match="overwrote 8 steps, as capacity=10") as warned:
-        replay.add_episodes(episode(number, 3) for number in range(6))
-    assert [x.filename for x in warned] == [__file__] and len(replay) == 10
+def test_it_never_overwrites_a_step_of_the_same_call():
+    replay = jxr.Stateful(jxr.Buffer(100, 2), STEP)
+    with pytest.raises(
+        ValueError, match=r"(?s)Episode 4 does not fit.*least 120.*first 4 episodes"
+    ):
+        replay.add_episodes(episode(number, 20) for number in range(5))
+    assert numbers(replay) == [0, 2, 1, 3] and len(replay) == 80
+    replay.pop(50)
+    replay.add_episodes([episode(5, 50)], env=0)
+    replay.add_episodes([episode(6, 40), episode(7, 40)])  # the emptier ring has no room for both
+    assert [len(x.obs) for x in replay.episodes()] == [10, 40, 40] and numbers(replay) == [5, 7, 6]
+
+
+def test_compact_storage_that_runs_out_of_frames_raises():
     replay = jxr.Stateful(jxr.Buffer(40, storage=jxr.Compact()), STEP, check=False)
-    with pytest.warns(UserWarning, match="overwrote.*capacity=40.*episode_length="):
+    with pytest.raises(ValueError, match=r"lost \d+ of its 40 steps.*episode_length="):
         replay.add_episodes(episode(number, 1) for number in range(40))
+
+
+def test_with_compact_it_reads_no_more_than_it_wrote(monkeypatch):
+    monkeypatch.setattr(jxr.Compact, "shortfall", lambda *_: pytest.fail("It read every slot."))
+    replay = jxr.Stateful(jxr.Buffer(41, storage=jxr.Compact()), STEP, check=False)
+    replay.add_episodes([episode(0, 10)])
+    assert len(replay) == 10
+
+
+def test_a_long_episode_is_not_padded_across_the_rings():
+    def large(number, length):
+        return episode(number, length)._replace(extras=np.ones((length, 2**14), np.float32))
+
+    replay = jxr.Stateful(jxr.Buffer(4000, 4), STEP._replace(extras=np.ones(2**14)), check=False)
+    given = [large(0, 2), large(1, 1000)]
+    tracemalloc.start()
+    replay.add_episodes(given)
+    _, most = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most < 1.5 * given[1].extras.nbytes and len(replay) == 1002
 
 
 def test_rings_with_a_writer_are_left_out():
@@ -168,14 +197,13 @@ def test_it_holds_one_block_and_compiles_few_lengths():
         length = 1 + number % 37
         return episode(number, length)._replace(extras=np.ones((length, 4000), np.float32))
 
-    replay = jxr.Stateful(jxr.Buffer(4000), STEP._replace(extras=np.ones(4000)), check=False)
+    replay = jxr.Stateful(jxr.Buffer(40_000), STEP._replace(extras=np.ones(4000)), check=False)
     tracemalloc.start()
-    with pytest.warns(UserWarning, match="overwrote"):
-        replay.add_episodes(map(large, range(2000)))  # 600 MB
+    replay.add_episodes(map(large, range(2000)))  # 600 MB
     _, most = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert most < 5 * adding_episodes.BLOCK_BYTES and numbers(replay)[-1] == 1999
-    programs = replay._gateway.limiter.store.programs.compiled.values()
+    assert most < 5 * bulk.BLOCK_BYTES and len(replay) == sum(1 + x % 37 for x in range(2000))
+    programs = replay._gateway.coordinator.store.programs.compiled.values()
     assert sum(program._cache_size() for program in programs) <= 5
 
 
@@ -184,7 +212,6 @@ def of_lists(number, length=5):
     return jxr.Transition(obs[:-1], [number] * length, [0.0] * length, obs[1:], no, no)
 
 
-@pytest.mark.filterwarnings("ignore:add_episodes overwrote")
 def test_full_rings_take_turns_from_call_to_call_and_lists_are_stacked():
     example = jxr.Transition(np.zeros(2), 0, 0.0, np.zeros(2), False, False)
     replay = jxr.Stateful(jxr.Buffer(40, 4), example)

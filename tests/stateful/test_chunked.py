@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from jaxreplay._stateful import chunked, streaming
+from jaxreplay._stateful import bulk, chunked
 
 IMAGES = np.random.default_rng(0).integers(256, size=(230, 4, 4), dtype=np.uint8)
 
@@ -25,7 +25,7 @@ class Counted:
 
 @pytest.mark.parametrize(("rows", "most"), [(3, 1), (16, 1), (50, 1), (100, 3), (999, 5)])
 def test_a_chunk_is_read_once_or_else_it_warns(rows, most, monkeypatch):
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 16 * 16)
+    monkeypatch.setattr(bulk, "BLOCK_BYTES", 16 * 16)
     monkeypatch.setattr(chunked, "MOST_BYTES", 50 * 16)
     replay, array = jxr.Stateful(jxr.Buffer(230), {"image": IMAGES[0]}), Counted(rows)
     advice = pytest.warns(UserWarning, match=r"step\['image'\].*chunks=\(1, 4, 4\)")

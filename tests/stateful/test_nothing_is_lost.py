@@ -24,7 +24,7 @@ from support.waiting import (
 
 import jaxreplay as jxr
 from jaxreplay._checkpoint import blocks
-from jaxreplay._offload import recycler
+from jaxreplay._offload import frame_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # JAX warns, but no child uses a backend
 
@@ -192,7 +192,7 @@ def test_a_batch_that_ran_out_of_memory_harms_no_other_call(tmp_path, monkeypatc
         raise MemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(recycler, "aligned_bytes", fail)
+        patch.setattr(frame_store, "aligned_bytes", fail)
         with pytest.raises(MemoryError):
             replay.sample(8)
         replay.save(tmp_path)

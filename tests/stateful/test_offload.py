@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import gc
-import itertools
 import pickle
 import tracemalloc
 
@@ -11,14 +10,15 @@ import jax
 import numpy as np
 import pytest
 from support.history import COMPACT, EXAMPLE, Source, assert_equal, hindsight, pad, reward_fn
-from support.pairs import first_quick
+from support.pairs import first_quick, slow
 from support.parts import SAMPLERS, SETTINGS, STORAGES, VIEWS, allowed
 
 import jaxreplay as jxr
+from jaxreplay._buffer import reader
 from jaxreplay._checkpoint import tables
 from jaxreplay._diagnose.monitor import Monitor
-from jaxreplay._offload import recycler, runs
-from jaxreplay._stateful import streaming
+from jaxreplay._offload import frame_store, runs
+from jaxreplay._stateful import bulk
 
 MOVES = ["extend", "pickle", *["pop", "save", "extend", "swap", "env", "assign", "end"] * 2]
 
@@ -96,34 +96,36 @@ def test_the_same_batches_through_wraps_evictions_and_pops(tmp_path):
     live_together(buffer, tmp_path, jxr.Offload(tmp_path, ["frames"]), ["pop", "extend"] * 6)
 
 
-def only_some_in_ci(cases, *chosen):
-    exhaustive = [pytest.mark.slow, pytest.mark.exhaustive]
-    return [pytest.param(x, marks=exhaustive[: 2 - (x in chosen)], id=str(x)) for x in cases]
-
-
 @pytest.mark.parametrize(
-    "case",
-    only_some_in_ci(itertools.product(SAMPLERS, STORAGES), ("prioritized", "compact")),
+    ("sampler", "storage"),
+    slow(
+        zip(
+            ["prioritized", "uniform", "ranking", "distinct"], ["compact", "dense"] * 2, strict=True
+        )
+    ),
 )
-def test_every_combination_of_parts(case, tmp_path):
-    sampler, storage = case
+def test_combinations_of_parts(sampler, storage, tmp_path):
+    """The frames do not depend on the sampler, so each view needs only one for each storage."""
     parts = {"sampler": SAMPLERS[sampler], "storage": STORAGES[storage], "hindsight": hindsight()}
     offload = jxr.Offload(tmp_path / "work" if len(sampler) % 2 else None, ["frames"])
     pair = live_together(buffer := jxr.Buffer(20, 3, **parts), tmp_path, offload, prefetch=2)
-    for view, relabels in itertools.product(VIEWS, [False, True]):  # states do not depend on these
-        if allowed(sampler, storage, view, relabels):
-            changes = {"view": VIEWS[view], "hindsight": hindsight() if relabels else None}
-            for replay in pair:
-                replay.buffer = dataclasses.replace(buffer, **changes)
-            assert assert_same_batch(*pair, size=64) is not None
+    for view in list(VIEWS)[sampler in ("prioritized", "uniform") :: 2]:
+        relabel = hindsight() if allowed(sampler, storage, view, True) else None
+        for replay in pair if relabel or sampler != "ranking" else ():
+            replay.buffer = dataclasses.replace(buffer, view=VIEWS[view], hindsight=relabel)
+        assert assert_same_batch(*pair, size=64) is not None
 
 
-@pytest.mark.parametrize("name", only_some_in_ci(SETTINGS, "whole steps"))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", slow(["whole steps", "one slot", "delay, ranking, compact", "starts, newest"])
+)
 def test_other_settings(name, tmp_path):
     live_together(SETTINGS[name], tmp_path, jxr.Offload(fields="frames"))
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.recent
 @pytest.mark.devices
 def test_on_a_sharded_buffer_and_in_small_blocks(tmp_path, monkeypatch):
@@ -163,7 +165,7 @@ def test_pixels_by_default_and_along_any_axis(axis):
         replay.extend(steps)
     assert_same_batch(*pair, size=(2, 3))
     assert_equal(*(replay.read(replay.locate(-1)) for replay in pair))
-    assert list(pair[1]._gateway.limiter.store.offloader.placeholders.by_name) == [
+    assert list(pair[1]._gateway.coordinator.offloader.placeholders.by_name) == [
         "step.obs",
         "step.next_obs",
     ]
@@ -211,7 +213,7 @@ def test_memory_and_disk_follow_the_steps_held(tmp_path):
     for _ in range(4):
         for replay in (on_disk, in_memory):
             replay.extend(steps)
-        blobs = in_memory._gateway.limiter.store.offloader.frames.backend.blobs
+        blobs = in_memory._gateway.coordinator.offloader.frames.backend.blobs
         sizes.append((folder_bytes(tmp_path), sum(map(len, blobs.values()))))
     assert held < np.min(sizes) and np.max(sizes) < 3 * held
     for replay in (on_disk, in_memory):
@@ -220,7 +222,7 @@ def test_memory_and_disk_follow_the_steps_held(tmp_path):
 
 
 def test_a_batchs_memory_is_reused_only_once_nobody_holds_it(monkeypatch):
-    monkeypatch.setattr(recycler, "_LEAST", 0)
+    monkeypatch.setattr(frame_store, "_LEAST", 0)
     replay = stateful(steps := film(64))
     replay.extend(steps)
     kept, addresses = [], set()
@@ -359,7 +361,7 @@ def stored_as(kind, array, path):
 
 @pytest.mark.parametrize("kind", first_quick(["memmap", "hdf5", "zarr"]))
 def test_extend_reads_a_piece_at_a_time(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(bulk, "BLOCK_BYTES", 2**18)
     steps = film(1024)
     lazy = steps._replace(
         **{n: stored_as(kind, getattr(steps, n), tmp_path / n) for n in ("obs", "next_obs")}
@@ -383,7 +385,7 @@ def test_extend_reads_a_piece_at_a_time(kind, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("offload", first_quick([jxr.Offload(fields="frames"), None]))
 def test_episodes(offload, monkeypatch):
-    monkeypatch.setattr(streaming, "_MOST_ROWS", 4)
+    monkeypatch.setattr(reader, "BLOCK_STEPS", 4)
     buffer = jxr.Buffer(90, 3, view=VIEWS["n_step"], hindsight=hindsight())
     replay, (steps, where) = jxr.Stateful(buffer, EXAMPLE, offload=offload), Source(3).block(64)
     assert list(replay.episodes()) == []

@@ -1,8 +1,8 @@
 """Every call that changes something, in every circumstance, against the plain-list model.
 
-In each cell the call works or raises with its cause, and the checkpoint on disk still loads. The
-quick tests run a seeded share of the cells, and the slow ones a larger share.
-`make test-exhaustive` runs all the others, with every set of options.
+In each cell the call works or raises with its cause, and the checkpoint on disk still loads. CI
+runs every third cell, and so each call and each circumstance several times.
+`make test-exhaustive` runs all the others.
 """
 
 import contextlib
@@ -152,7 +152,7 @@ class World:
         self.saved = copy.deepcopy(self.model)
 
     def load(self):
-        self.replay.load(self.path)
+        self.replay.load(self.path, continued=True)
         return self.note_loaded
 
     def note_loaded(self):
@@ -335,15 +335,14 @@ OPTIONS = list(itertools.product([False, True], [0, 2], [False, True]))
 
 
 def cells():
-    rng, pairs = random.Random(0), list(itertools.product(CALLS, CIRCUMSTANCES))
-    share = rng.sample(pairs, 90)
-    for pair in pairs:
-        chosen = rng.choice(OPTIONS)
-        for options in OPTIONS:
-            marks = [pytest.mark.slow, pytest.mark.exhaustive]
-            if options == chosen and pair in share:
-                marks = [] if pair in share[:8] else [pytest.mark.slow]
-            yield pytest.param(*pair, *options, marks=marks)
+    """Each pair runs with a seeded set of options, and with the opposite of each option."""
+    rng, weekly = random.Random(0), [pytest.mark.slow, pytest.mark.exhaustive]
+    for row, call in enumerate(CALLS):
+        for column, circumstance in enumerate(CIRCUMSTANCES):
+            options = rng.randrange(len(OPTIONS)) if row else 0  # the quick ones compile least
+            marks = weekly if (row + column) % 3 else [pytest.mark.slow] * bool(row)
+            yield pytest.param(call, circumstance, *OPTIONS[options], marks=marks)
+            yield pytest.param(call, circumstance, *OPTIONS[-1 - options], marks=weekly)
 
 
 @pytest.mark.parametrize(("call", "circumstance", "offload", "prefetch", "limit"), list(cells()))

@@ -6,20 +6,20 @@ import threading
 import jax
 import numpy as np
 import pytest
-from support.waiting import before_first, held
+from support.waiting import before_first, held, went
 
 import jaxreplay as jxr
 from jaxreplay._buffer import stats
 from jaxreplay._buffer.checked import cut
 from jaxreplay._buffer.checker import Checker, Rules
-from jaxreplay._buffer.engine import engine_of
+from jaxreplay._buffer.operation import engine_of
 from jaxreplay._ops.context import JaxContext
 from jaxreplay._stateful import records
 from jaxreplay._stateful.placement import Placement
-from jaxreplay._stateful.prefetcher import Prefetcher, PrefetchSnapshot
+from jaxreplay._stateful.prefetcher import Prefetcher
 from jaxreplay._stateful.programs import Request
-from jaxreplay._stateful.rate_limit import Balance, RateLimiter
-from jaxreplay._stateful.store import MustWait, Store
+from jaxreplay._stateful.store import Store
+from jaxreplay._util.waiting import MustWait
 
 BUFFER = jxr.Buffer(4, sampler=jxr.Prioritized())
 
@@ -64,19 +64,21 @@ def test_the_store_writes_any_records_once_in_order_and_as_programs_take_them(in
             write = checker.update_priorities(index, np.array([number * 1.0]), None)
             write = write if kind == "update" else checker.add(len(kinds), None, kind, None)
             if not in_order:  # it skips the look at what waits, as an ill-timed handler would
-                store.waiting.append(records.form_of(write).pack(write.arrays))
+                store.waiting.append(records.layout_of(write).pack(write.arrays))
             elif not store.try_write(write):
                 store.write(write)
             if rng.random() < 0.002:
                 store.draw(Request.of(0, (1,), None, {}))
     store.flush()
     written = [record for call in calls for record in call]
-    numbers = [int(np.frombuffer(x.words, np.int32)[0]) for x in written if x.form.is_add]
+    numbers = [int(np.frombuffer(x.words, np.int32)[0]) for x in written if x.layout.is_add]
     assert len(written) == len(kinds)
     assert numbers == [number for number, kind in enumerate(kinds, 1) if kind != "update"]
     for call in filter(None, calls):
-        adds = [record.form for record in call[not call[0].form.is_add :]]
-        assert all(form is adds[0] and form.is_add and len(adds) <= form.most for form in adds)
+        adds = [record.layout for record in call[not call[0].layout.is_add :]]
+        assert all(
+            layout is adds[0] and layout.is_add and len(adds) <= layout.most for layout in adds
+        )
     assert max(map(len, calls)) == 257
 
 
@@ -96,7 +98,7 @@ def test_the_store_keeps_what_it_could_not_write_and_donates_only_to_write():
 def test_the_store_holds_its_state_still():
     store, checker = store_and_checker()
     with (saving := threading.Lock()):
-        state = store.snapshot().state
+        state = store.state
         store.hold_still(saving)
         store.write(checker.extend(np.arange(3), None, None, None))
         with pytest.raises(MustWait, match="a save"):
@@ -106,26 +108,22 @@ def test_the_store_holds_its_state_still():
 
 
 def test_the_prefetcher_spends_a_key_only_on_a_batch():
-    store, checker = store_and_checker()
-    prefetcher = Prefetcher(store, 2, JaxContext(), PrefetchSnapshot([2**64 - 1]))
-    assert prefetcher.draw((1,), None, {}) is None and prefetcher.keys == [2**64 - 1]
-    store.write(checker.add(7, None, None, None))
-    assert prefetcher.draw((1,), None, {}).data == 7
-    assert prefetcher.keys == [0, 1, 2] and len(prefetcher.snapshot().ahead) == 2
+    prefetcher = Prefetcher(2, JaxContext(), [2**64 - 1], [])
+    assert prefetcher.next((1,), lambda key: None) is None and prefetcher.keys == [2**64 - 1]
+    assert prefetcher.next((1,), str) == str(2**64 - 1)
+    assert prefetcher.snapshot() == ([0, 1, 2], ["0", "1"])
 
 
-def test_the_rate_limiter_lets_adds_through_while_nothing_can_be_drawn():
-    store, checker = store_and_checker(buffer=jxr.Buffer(16, delay=8))
-    prefetcher = Prefetcher(store, 0, JaxContext(), PrefetchSnapshot([0]))
-    limiter = RateLimiter(prefetcher, Balance(jxr.RateLimit(1, slack=2)), lambda: None)
+def test_the_rate_limit_lets_adds_through_while_nothing_can_be_drawn():
+    replay = jxr.Stateful(jxr.Buffer(16, delay=8), 0, limit=jxr.RateLimit(1, slack=2))
     for _ in range(9):
-        with pytest.raises(MustWait, match="steps to be added"):
-            limiter.draw((1,), None, {})
-        limiter.write(step := checker.add(7, None, None, None))
-    with pytest.raises(MustWait, match="9 steps added and 0 rows sampled"):
-        limiter.write(step)
-    assert [limiter.draw((1,), None, {}).data for _ in range(7)] == [7] * 7
-    assert limiter.try_write(step)
+        with pytest.raises(TimeoutError, match="steps to be added"):
+            replay.sample(1, timeout=0)
+        replay.add(7, timeout=0)
+    with pytest.raises(TimeoutError, match="9 steps added and 0 rows sampled"):
+        replay.add(7, timeout=0)
+    assert [replay.sample(1, timeout=0).data for _ in range(7)] == [7] * 7
+    assert went(replay.add, 7)
 
 
 def test_a_state_that_is_refused_replaces_nothing():

@@ -7,14 +7,14 @@ from support.pairs import first_quick
 from support.waiting import fresh_process
 
 import jaxreplay as jxr
-from jaxreplay._stateful import patterns
+from jaxreplay._stateful import programs
 
 BUFFER = jxr.Buffer(64, sampler=jxr.Prioritized())
 
 
 def cycles(replay):
     """What each compiled cycle does: whether it updates, how many it adds, and whether it draws."""
-    compiled = replay._gateway.limiter.store.programs.cycles
+    compiled = replay._gateway.coordinator.store.programs.cycles
     return [(bool(x.update), x.rows, bool(x.draw)) for x in compiled]
 
 
@@ -42,7 +42,7 @@ def test_an_agent_compiles_one_cycle_to_fill_and_one_to_learn():
 def test_a_borrowed_cycle_gives_the_same_bits(size, monkeypatch):
     borrows, own = (jxr.Stateful(BUFFER, np.zeros(size, int)) for _ in range(2))
     got = play(borrows, [3, 1, 0], size)
-    monkeypatch.setattr(patterns, "PATIENCE", 0)
+    monkeypatch.setattr(programs, "PATIENCE", 0)
     jax.tree.map(np.testing.assert_array_equal, got, play(own, [3, 1, 0], size))
     assert (len(cycles(borrows)), len(cycles(own))) == (1, 4)
 
@@ -68,13 +68,13 @@ def test_draws_of_every_kind_may_take_turns(seed, monkeypatch):
         return jax.device_get((batches, replay.state))
 
     borrowed = results()
-    monkeypatch.setattr(patterns, "PATIENCE", 0)
+    monkeypatch.setattr(programs, "PATIENCE", 0)
     jax.tree.map(np.testing.assert_array_equal, borrowed, results())
 
 
 def test_a_call_that_keeps_coming_gets_its_own_cycle():
     replay = jxr.Stateful(jxr.Buffer(4), 0)
-    for _ in range(patterns.PATIENCE):
+    for _ in range(programs.PATIENCE):
         replay.add(7)
         len(replay)
     assert cycles(replay) == [(False, 256, False), (False, 1, False)]

@@ -36,6 +36,24 @@ def act(writer, life, count=None, size=8, told=None):
         sys.exit(4)
 
 
+def count(writer, steps):
+    """Adds so many numbers, and neither flushes nor closes."""
+    for number in range(steps):
+        writer.add(number)
+
+
+def try_to_add(replay, pipe):
+    """To its parent's `Stateful`, twice, and then to one of its own, which it sends back."""
+    for each in replay, pipe.recv():
+        try:
+            each.add(7)
+            pipe.send("It was added.")
+        except RuntimeError as error:
+            pipe.send(str(error))
+    (own := jxr.Stateful(jxr.Buffer(4), 0)).add(7)
+    pipe.send(own)
+
+
 def act_without_jax(writer):
     from jax._src import xla_bridge
 

@@ -296,6 +296,7 @@ def n_step(steps, n, gamma):
 
 def relabel(step, goal, hindsight):
     arguments = step.next_obs["achieved_goal"], goal, step.extras
+    as_stored = step.next_obs["achieved_goal"], step.obs["desired_goal"], step.extras
     step = step._replace(
         obs=step.obs | {"desired_goal": goal},
         next_obs=step.next_obs | {"desired_goal": goal},
@@ -303,6 +304,7 @@ def relabel(step, goal, hindsight):
     )
     if hindsight.terminated_fn is None:
         return step
-    terminated = bool(hindsight.terminated_fn(*arguments))
+    has_failed = bool(step.terminated and not hindsight.terminated_fn(*as_stored))
+    terminated = bool(hindsight.terminated_fn(*arguments)) or has_failed
     truncated = bool(step.truncated or (step.terminated and not terminated))
     return step._replace(terminated=terminated, truncated=truncated)

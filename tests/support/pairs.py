@@ -1,4 +1,4 @@
-"""Combinations of parts: the quick tests cover every pair, and the slow ones the rest."""
+"""Combinations of parts: CI covers every pair, and the exhaustive tests the rest."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 
 
 def pairwise(*choices, allowed=lambda *_: True):
-    """`(quick, rest)`, such that each two values that may meet do so in a quick case."""
+    """`(first, rest)`, such that each two values that may meet do so in one of the first."""
 
     def pairs(case):
         return set(itertools.combinations(enumerate(case), 2))
@@ -20,7 +20,7 @@ def pairwise(*choices, allowed=lambda *_: True):
     return quick, rest
 
 
-def slow(cases, most=3):
+def slow(cases, most=1):
     """Of a long list CI runs up to `most`, evenly spread, and `make test-exhaustive` the rest."""
     cases, marks = list(cases), [pytest.mark.slow, pytest.mark.exhaustive]
     stride = -(-len(cases) // most) | 1  # odd, since cases often alternate in one setting
@@ -30,6 +30,11 @@ def slow(cases, most=3):
     ]
 
 
-def first_quick(cases, count=1, most=3):
+def first_quick(cases, count=1, most=1):
     cases = list(cases)
     return cases[:count] + slow(cases[count:], most)
+
+
+def in_ci(cases, quick=1):
+    """CI runs them all, the first ones among the quick tests."""
+    return first_quick(cases, quick, most=len(cases))

@@ -91,7 +91,7 @@ def during_a_save(replay, path):
 
 
 def during_a_load(replay, path):
-    return _paused_in("read", lambda: replay.load(path))
+    return _paused_in("read", lambda: replay.load(path, continued=True))
 
 
 @contextlib.contextmanager

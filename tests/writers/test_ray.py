@@ -30,6 +30,7 @@ def isolated(*command):
     ).stdout
 
 
+@pytest.mark.exhaustive
 def test_a_node_is_lost():
     assert isolated(__file__).splitlines()[-1] == "episodes: 1 and 2"
 
@@ -41,6 +42,7 @@ def test_the_example(tmp_path):
     assert float(last.split()[2]) > 100  # random play lasts about 23 steps
 
 
+@pytest.mark.exhaustive
 def test_an_actor_that_cannot_start_ends_the_example():
     pytest.importorskip("optax")
     program = f"""

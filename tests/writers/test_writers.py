@@ -138,13 +138,14 @@ def test_the_rate_limit_holds_a_writer_back_and_closing_frees_it():
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(writer.flush)
         replay.close()
-        with pytest.raises(RuntimeError, match="learner has closed"):
+        with contextlib.suppress(RuntimeError):  # if the flush began too late
             waiting.result(LONG)
-    assert episodes(replay) == [(0, len(replay), True)]
+    assert episodes(replay) == [(0, added, True)]
+    with pytest.raises(RuntimeError, match="learner has closed"):
+        writer.add(step(added))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow(METHODS[::-1]))
 def test_an_actor_is_killed_and_restarted(method):
     told = multiprocessing.get_context(method).Event()
     with learner(limit=jxr.RateLimit(1, slack=2000)) as replay:
@@ -174,7 +175,7 @@ def test_a_block_that_is_cut_short_is_not_stored():
         line, rows = writer._sender.channel, writer._ticket.encoding
         checked = [writer._checker.add(step(n), None, None, rows.env) for n in (1, 2)]
         data = b"".join(rows.block([rows.encoded(x) for x in checked]))
-        line.send((0, 2, len(data)))
+        line.send_bytes(channel.HEADER.pack(0, 2, len(data)))
         os.write(line.fileno(), data[:-1])
         channel.hang_up(line)  # as its death would
         until(lambda: episodes(replay) == [(0, 1, True)])

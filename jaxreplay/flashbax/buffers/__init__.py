@@ -1,6 +1,6 @@
 """The modules of `flashbax.buffers`, each with its factory and its types."""
 
-from jaxreplay.flashbax._names import finder
+from jaxreplay.flashbax._records import finder
 from jaxreplay.flashbax.buffers.flat_buffer import make_flat_buffer
 from jaxreplay.flashbax.buffers.item_buffer import make_item_buffer
 from jaxreplay.flashbax.buffers.mixer import make_mixer

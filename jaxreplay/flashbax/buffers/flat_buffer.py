@@ -4,9 +4,8 @@ from typing import Any
 
 from jaxreplay.flashbax import _buffers, _settings
 from jaxreplay.flashbax._buffers import TrajectoryBuffer
-from jaxreplay.flashbax._items import Axes
-from jaxreplay.flashbax._names import finder
-from jaxreplay.flashbax._records import ExperiencePair, TransitionSample
+from jaxreplay.flashbax._records import ExperiencePair, TransitionSample, finder
+from jaxreplay.flashbax._uniform import Axes
 
 __all__ = ["ExperiencePair", "TransitionSample", "make_flat_buffer"]
 __getattr__ = finder(__name__)

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.types import Array
-from jaxreplay._util.warn import warn
-from jaxreplay.flashbax._names import finder
-from jaxreplay.flashbax._records import Replaceable
-from jaxreplay.flashbax._settings import whole
+from jaxreplay.flashbax._records import Replaceable, finder
+from jaxreplay.flashbax._settings import whole_number
 
 __all__ = ["BufferTypes", "Mixer", "SampleTypes", "StateTypes", "make_mixer"]
 __getattr__ = finder(__name__)
@@ -42,7 +41,7 @@ def make_mixer(buffers: Sequence[Any], sample_batch_size: int, proportions: Sequ
         >>> print(mixer.sample(states, jax.random.key(0)).experience)
         [7 9 9 9]
     """
-    rows, parts = whole("sample_batch_size", sample_batch_size), list(proportions)
+    rows, parts = whole_number("sample_batch_size", sample_batch_size), list(proportions)
     if len(parts) != len(buffers):
         raise ValueError(
             f"Give one proportion for each of {len(buffers)} buffers, not {len(parts)}."
@@ -62,24 +61,23 @@ def _sample(
 ) -> Any:
     _check(states, len(calls))
     keys = jax.random.split(key, len(calls))
-    samples = [call(state, own) for call, state, own in zip(calls, states, keys, strict=True)]
-    for number, (sample, share) in enumerate(zip(samples, shares, strict=True)):
+    samples = list(map(_rows, calls, states, keys, shares))
+    for number, sample in enumerate(samples):
         if _row_shapes(sample) != _row_shapes(samples[0]):
             raise ValueError(
                 f"Buffers 0 and {number} cannot be mixed, because their rows differ: "
                 f"{_row_shapes(samples[0])} and {_row_shapes(sample)}. Mix buffers of one kind, "
                 "with the same steps and sample_sequence_length."
             )
-        if (rows := len(jax.tree.leaves(sample)[0])) < share:
-            warn(
-                f"Buffer {number} draws {rows} rows, fewer than its share of {share}, so the mixed "
-                f"batch is too small. Raise that buffer's sample_batch_size to {share}."
-            )
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *samples)
 
-    def joined(*leaves: Array) -> Array:
-        return jnp.concatenate([x[:share] for x, share in zip(leaves, shares, strict=True)])
 
-    return jax.tree.map(joined, *samples)
+def _rows(call: Callable[..., Any], state: Any, key: Array, share: int) -> Any:
+    """A buffer whose batch is smaller than its share draws several."""
+    samples = [call(state, key)]
+    for number in range(1, math.ceil(share / len(jax.tree.leaves(samples[0])[0]))):
+        samples.append(call(state, jax.random.fold_in(key, number)))
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[:share], *samples)
 
 
 def _can_sample(calls: list[Callable[..., Array]], states: Sequence[Any]) -> Array:
@@ -97,6 +95,4 @@ def _check(states: Any, count: int) -> None:
 
 
 def _row_shapes(sample: Any) -> dict[str, tuple[int, ...]]:
-    return {
-        jax.tree_util.keystr(path): x.shape[1:] for path, x in jax.tree.leaves_with_path(sample)
-    }
+    return {name: leaf.shape[1:] for name, leaf in named_leaves(sample, "").items()}

@@ -4,9 +4,8 @@ from typing import Any
 
 from jaxreplay.flashbax import _buffers, _settings
 from jaxreplay.flashbax._buffers import PrioritisedTrajectoryBuffer
-from jaxreplay.flashbax._items import Axes
-from jaxreplay.flashbax._names import finder
-from jaxreplay.flashbax._records import PrioritisedTransitionSample
+from jaxreplay.flashbax._records import PrioritisedTransitionSample, finder
+from jaxreplay.flashbax._uniform import Axes
 from jaxreplay.flashbax.buffers.prioritised_trajectory_buffer import Indices, Probabilities
 
 __all__ = [

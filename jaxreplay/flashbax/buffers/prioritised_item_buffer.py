@@ -4,8 +4,8 @@ from typing import Any
 
 from jaxreplay.flashbax import _buffers, _settings
 from jaxreplay.flashbax._buffers import PrioritisedTrajectoryBuffer
-from jaxreplay.flashbax._items import Axes
-from jaxreplay.flashbax._names import finder
+from jaxreplay.flashbax._records import finder
+from jaxreplay.flashbax._uniform import Axes
 
 __all__ = ["make_prioritised_item_buffer"]
 __getattr__ = finder(__name__)

@@ -6,10 +6,9 @@ import jaxreplay as jxr
 from jaxreplay._ring.types import Array
 from jaxreplay.flashbax import _buffers, _prioritised, _settings, _uniform
 from jaxreplay.flashbax._buffers import PrioritisedTrajectoryBuffer
-from jaxreplay.flashbax._items import Axes
-from jaxreplay.flashbax._names import finder
-from jaxreplay.flashbax._records import Experience, PrioritisedTrajectoryBufferSample
+from jaxreplay.flashbax._records import Experience, PrioritisedTrajectoryBufferSample, finder
 from jaxreplay.flashbax._states import PrioritisedTrajectoryBufferState
+from jaxreplay.flashbax._uniform import Axes
 from jaxreplay.flashbax.buffers.trajectory_buffer import can_sample
 
 __all__ = [

@@ -5,15 +5,15 @@ from typing import Any
 from jaxreplay._ring.types import Array
 from jaxreplay.flashbax import _buffers, _settings, _uniform
 from jaxreplay.flashbax._buffers import TrajectoryBuffer
-from jaxreplay.flashbax._items import Axes
-from jaxreplay.flashbax._names import finder
 from jaxreplay.flashbax._records import (
     BufferSample,
     BufferState,
     Experience,
     TrajectoryBufferSample,
+    finder,
 )
 from jaxreplay.flashbax._states import TrajectoryBufferState
+from jaxreplay.flashbax._uniform import Axes
 
 __all__ = [
     "BufferSample",

@@ -5,8 +5,7 @@ from typing import Any
 from jaxreplay._ring.types import Array
 from jaxreplay.flashbax import _buffers, _queue, _settings
 from jaxreplay.flashbax._buffers import TrajectoryQueue
-from jaxreplay.flashbax._names import finder
-from jaxreplay.flashbax._records import Experience, TrajectoryQueueSample
+from jaxreplay.flashbax._records import Experience, TrajectoryQueueSample, finder
 from jaxreplay.flashbax._states import TrajectoryQueueState
 from jaxreplay.flashbax.buffers.trajectory_buffer import add, init
 
@@ -43,7 +42,7 @@ def make_trajectory_queue(
         >>> print(sample.experience, queue.can_sample(state))
         [[0 1]] False
     """
-    room = _settings.whole("add_sequence_length", add_sequence_length)
+    room = _settings.whole_number("add_sequence_length", add_sequence_length)
     sizes = 0, max_size, max_length_time_axis if max_size is None else None
     settings = _settings.for_sequences(add_batch_size, 1, sample_sequence_length, 1, *sizes)
     return _buffers.queue(settings, room)
