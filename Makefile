@@ -38,7 +38,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python benchmarks/compile_time.py
 	$(BIN)/python benchmarks/startup.py
 
-HOST_BENCHMARKS = actors storage saving memory reading opening
+HOST_BENCHMARKS = actors storage saving memory reading opening loading
 
 bench-host: $(VENV)/.has-bench
 	for name in $(HOST_BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -10,6 +10,7 @@ nav:
   - How to:
       - Find why an agent does not learn: debugging.md
       - Load recorded data: recorded.md
+      - Prepare your own data: preparing.md
       - Hold pixels: storage.md
       - Run many actors: actors.md
       - Save and resume: checkpoints.md

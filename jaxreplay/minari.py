@@ -13,8 +13,9 @@ from jaxreplay._ring.state import State
 from jaxreplay._ring.types import PyTree, Transition
 from jaxreplay._stateful import state_with
 from jaxreplay._util.messages import require
+from jaxreplay.datasets._minari import episode_steps, loaded, recorded_lengths, whole
 
-_minari = require("minari", "minari")
+require("minari", "minari")
 _tqdm = require("tqdm.auto", "minari").tqdm
 
 from jaxreplay.gymnasium import example_step  # noqa: E402 (after the check for this extra)
@@ -51,9 +52,7 @@ def from_dataset(
         True
     """
     checks.instance("buffer", buffer, Buffer, "a jaxreplay.Buffer")
-    if isinstance(dataset, str):
-        dataset = _minari.load_dataset(dataset)
-    checks.instance("dataset", dataset, _minari.MinariDataset, "a MinariDataset or its id")
+    dataset = loaded(dataset)
     if steps is None:
         steps, example = episode_steps, _example(dataset)
     else:
@@ -65,29 +64,6 @@ def from_dataset(
         return state_with(buffer, example, map(steps, _episodes(dataset, bar.update)))
 
 
-def episode_steps(episode: Any) -> Transition:
-    """Returns a Minari episode as steps, with leaves `[time, ...]`. The last ends the episode.
-
-    Examples:
-        >>> import minari
-        >>> from jaxreplay.minari import episode_steps
-        >>> episode = minari.load_dataset("cartpole/mine-v0")[0]
-        >>> episode_steps(episode).obs.shape == (len(episode), 4)
-        True
-    """
-    truncated = np.array(episode.truncations, bool)
-    truncated[-1:] |= ~np.array(episode.terminations[-1:], bool)  # recording may just have stopped
-
-    def observations(rows: slice) -> PyTree:
-        is_text = lambda x: isinstance(x, list)  # noqa: E731
-        return jax.tree.map(lambda x: x[rows], episode.observations, is_leaf=is_text)
-
-    obs, next_obs = observations(slice(-1)), observations(slice(1, None))
-    return Transition(
-        obs, episode.actions, episode.rewards, next_obs, episode.terminations, truncated
-    )
-
-
 def _example(dataset: Any) -> Transition:
     try:
         return example_step(dataset)
@@ -97,14 +73,6 @@ def _example(dataset: Any) -> Transition:
 
 
 def _episodes(dataset: Any, count: Callable[[int], object]) -> Iterator[Any]:
-    indices = [int(index) for index in dataset.episode_indices]
-    recorded = dataset.storage.get_episode_metadata(indices)
-    for index, about, episode in zip(indices, recorded, dataset.iterate_episodes(), strict=False):
-        if len(episode) != (time := int(about["total_steps"])):
-            raise ValueError(
-                f"Episode {index} was recorded with {time:,} steps, but Minari read "
-                f"{len(episode):,}. Its arrow and parquet formats split an episode of 32,768 rows "
-                'or more when reading; upgrade Minari, or store it with data_format="hdf5".'
-            )
-        yield episode
-        count(time)
+    for length, episode in zip(recorded_lengths(dataset), dataset.iterate_episodes(), strict=False):
+        yield whole(episode, length)
+        count(length)

@@ -54,23 +54,15 @@ class Mixture:
 
     def __post_init__(self) -> None:
         checks.instance("buffers", self.buffers, Mapping, "a dict of buffers")
-        self._check_keys("shares", self.shares)
         for name, buffer in self.buffers.items():
             if hasattr(type(buffer), "state"):
                 raise TypeError(
                     f"A Mixture's members are Buffers or Sharded buffers, but {name!r} is a "
-                    "Stateful. Call sample on each Stateful, and join the batches' data."
+                    "Stateful. Use Stateful.mix for those."
                 )
             engine_of(buffer)
-            if isinstance(self.shares[name], jax.core.Tracer):
-                raise TypeError(
-                    "shares decide how many rows a member draws, so they must be Python numbers, "
-                    "but they are traced. Pass traced ones to sample(..., shares=)."
-                )
-        _checked(self.shares)
-        names = sorted(self.buffers)
-        object.__setattr__(self, "buffers", {name: self.buffers[name] for name in names})
-        object.__setattr__(self, "shares", {name: float(self.shares[name]) for name in names})
+        object.__setattr__(self, "shares", fixed_shares(self.buffers, self.shares))
+        object.__setattr__(self, "buffers", {name: self.buffers[name] for name in self.shares})
 
     def __hash__(self) -> int:
         return hash((*self.buffers.items(), *self.shares.values()))
@@ -101,14 +93,11 @@ class Mixture:
         """
         key = checks.key(key, "sample(states, key, batch_size)")
         shape = checks.batch_shape(batch_size, beta)
-        states = self._check_keys("states", states)
-        counts = _row_counts(list(self.shares.values()), shape[-1])
-        if shares is None and np.count_nonzero(counts) < np.count_nonzero([*self.shares.values()]):
-            shares = self.shares  # or a member whose share rounds to no row would never be drawn
-        if shares is not None:
-            shares = _checked(self._check_keys("shares", shares))
-            return _sample_by_chance(self, states, key, detached(beta), shares, shape)
-        return _sample(self, states, key, detached(beta), shape, tuple(counts))
+        states = _by_member("states", self.buffers, states)
+        if shares is None and (counts := row_counts(self.shares, shape[-1])):
+            return _sample(self, states, key, detached(beta), shape, counts)
+        shares = _checked(self.buffers, self.shares if shares is None else shares)
+        return _sample_by_chance(self, states, key, detached(beta), shares, shape)
 
     def update_priorities(
         self, states: Mapping[Any, State], index: Index, priority: Numbers
@@ -125,7 +114,9 @@ class Mixture:
             7.0
         """
         self.source(index)
-        return _update(self, self._check_keys("states", states), index, checks.amounts(priority))
+        return _update(
+            self, _by_member("states", self.buffers, states), index, checks.amounts(priority)
+        )
 
     def can_sample(self, states: Mapping[Any, State], min_size: ArrayLike = 1) -> Array:
         """Returns whether every member has at least `min_size` steps that can be drawn.
@@ -137,7 +128,7 @@ class Mixture:
             >>> print(mixture.can_sample(states))
             False
         """
-        states = self._check_keys("states", states)
+        states = _by_member("states", self.buffers, states)
         flags = (buffer.can_sample(states[name], min_size) for name, buffer in self.buffers.items())
         return functools.reduce(jnp.logical_and, flags)
 
@@ -151,10 +142,7 @@ class Mixture:
             >>> print(mixture.source(mixture.sample(states, jax.random.key(0), 4).index))
             [1 0 1 1]
         """
-        checks.instance("index", index, Index, "batch.index, or a slice of it")
-        if index.source is None:
-            raise TypeError("This index does not come from a Mixture. Pass it to its own buffer.")
-        return index.source
+        return source_of(index)
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return list(self.buffers.values()), tuple(self.shares.items())
@@ -167,32 +155,61 @@ class Mixture:
         )
         return self
 
-    def _check_keys(self, name: str, given: Any) -> dict[Any, Any]:
-        if not isinstance(given, Mapping) or set(given) != set(self.buffers):
-            got = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
-            raise ValueError(
-                f"{name} must be a dict with the keys {list(self.buffers)}, got {got}."
-            )
-        return dict(given)
+
+def source_of(index: Index) -> Array:
+    checks.instance("index", index, Index, "batch.index, or a slice of it")
+    if index.source is None:
+        raise TypeError("This index does not come from a Mixture. Pass it to its own buffer.")
+    return index.source
 
 
-def _checked(shares: Mapping[Any, Any]) -> dict[Any, Any]:
-    for name, share in shares.items():
+def fixed_shares(members: Mapping[Any, object], shares: Mapping[Any, Any]) -> dict[Any, float]:
+    """As Python's numbers, in the order of their sorted keys."""
+    shares = _checked(members, shares)
+    if any(isinstance(share, jax.core.Tracer) for share in shares.values()):
+        raise TypeError(
+            "shares decide how many rows a member draws, so they must be Python numbers, "
+            "but they are traced. Pass traced ones to sample(..., shares=)."
+        )
+    return {name: float(shares[name]) for name in sorted(members)}
+
+
+def row_counts(shares: Mapping[Any, float], rows: int) -> tuple[int, ...] | None:
+    """Each member's rows, or `None` if one whose share rounds to no row would never be drawn."""
+    # Rounded, so that float errors do not decide a tie.
+    exact = [round(rows * share / sum(shares.values()), 9) for share in shares.values()]
+    counts = [math.floor(x) for x in exact]
+    by_remainder = sorted(range(len(shares)), key=lambda i: round(counts[i] - exact[i], 9))
+    for member in by_remainder[: rows - sum(counts)]:
+        counts[member] += 1
+    return tuple(counts) if sum(map(bool, counts)) == sum(map(bool, shares.values())) else None
+
+
+def interleaved(batches: dict[Any, Batch], counts: tuple[int, ...]) -> Batch:
+    """So many of each member's rows."""
+    return without_explicit_axes(functools.partial(_mixed, counts), _alike(batches))
+
+
+def picked(batches: dict[Any, Batch], key: Array, shares: Mapping[Any, Scalar]) -> Batch:
+    """Each row from a random member."""
+    chances = jnp.stack([jnp.asarray(shares[name], jnp.float32) for name in batches])
+    return without_explicit_axes(_picked, key, chances, _alike(batches))
+
+
+def _by_member(name: str, members: Mapping[Any, object], given: Any) -> dict[Any, Any]:
+    if not isinstance(given, Mapping) or set(given) != set(members):
+        got = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
+        raise ValueError(f"{name} must be a dict with the keys {list(members)}, got {got}.")
+    return dict(given)
+
+
+def _checked(members: Mapping[Any, object], shares: Mapping[Any, Any]) -> dict[Any, Any]:
+    for name, share in _by_member("shares", members, shares).items():
         check_range(f"shares[{name!r}]", share)
     is_traced = any(isinstance(share, jax.core.Tracer) for share in shares.values())
     if not is_traced and not any(shares.values()):
         raise ValueError(f"At least one share must be above 0, got {shares}.")
     return {name: checks.amounts(share) for name, share in shares.items()}
-
-
-def _row_counts(shares: list[float], rows: int) -> list[int]:
-    # Rounded, so that float errors do not decide a tie.
-    exact = [round(rows * share / sum(shares), 9) for share in shares]
-    counts = [math.floor(x) for x in exact]
-    by_remainder = sorted(range(len(shares)), key=lambda i: round(counts[i] - exact[i], 9))
-    for member in by_remainder[: rows - sum(counts)]:
-        counts[member] += 1
-    return counts
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -216,7 +233,7 @@ def _sample(
             states[name], jax.random.fold_in(key, number), (*shape[:-1], drawn), beta
         )
         batches[name] = batch
-    return without_explicit_axes(functools.partial(_mixed, counts), _alike(batches, len(shape)))
+    return interleaved(batches, counts)
 
 
 @functools.partial(jax.jit, static_argnums=5)
@@ -232,9 +249,7 @@ def _sample_by_chance(
         name: buffer.sample(states[name], jax.random.fold_in(key, number), shape, beta)
         for number, (name, buffer) in enumerate(mixture.buffers.items())
     }
-    chances = jnp.stack([jnp.asarray(shares[name], jnp.float32) for name in batches])
-    key = jax.random.fold_in(key, len(batches))
-    return without_explicit_axes(_picked, key, chances, _alike(batches, len(shape)))
+    return picked(batches, jax.random.fold_in(key, len(batches)), shares)
 
 
 def _picked(key: Array, chances: Array, batches: list[Batch]) -> Batch:
@@ -284,8 +299,9 @@ def _mixed(counts: tuple[int, ...], batches: list[Batch]) -> Batch:
     return jax.tree.map(mix, *_labelled(batches))
 
 
-def _alike(batches: dict[Any, Batch], lead: int) -> list[Batch]:
+def _alike(batches: dict[Any, Batch]) -> list[Batch]:
     """The batches in the first one's structure. They may differ in what `Select` made `None`."""
+    lead = next(iter(batches.values())).weight.ndim
     leaves = {
         name: named_leaves(batch.data, "data") | named_leaves(batch.mask, "mask")
         for name, batch in batches.items()

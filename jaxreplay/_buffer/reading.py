@@ -58,22 +58,28 @@ def _with_index(batch: Batch, index: Index, key: Array | None) -> Batch:
 
 @operation(takes=Split.ROWS, changes={"hindsight": None}, finish=_with_index)
 def read(parts: Parts, state: State, index: Index, key: Array | None) -> Batch:
+    return visit.function(parts, state, index, key)
+
+
+@operation(takes=Split.ROWS, finish=_with_index)
+def visit(parts: Parts, state: State, index: Index, key: Array | None) -> Batch:
+    """As `read`, but with hindsight, as if the steps had been drawn."""
     slot = after(find(parts, state, index).ravel())  # or XLA finds it again for each entry of data
     noise = Noise.of(key, slot.shape)
-    data, mask, _ = _rows(parts, state, noise, slot, None)
-    data, mask, real = jax.tree.map(
-        lambda x: x.reshape(index.shape + x.shape[1:]), (data, mask, slot >= 0)
+    data, mask, source = _rows(parts, state, noise, slot, None)
+    data, mask, real, relabeled = jax.tree.map(
+        lambda x: x.reshape(index.shape + x.shape[1:]),
+        (data, mask, slot >= 0, None if source is None else source >= 0),
     )
     ones = real.astype(jnp.float32)
-    batch: Any = (
-        zero_unless(real, data),
-        None,
-        ones,
-        ones,
-        mask,
-        None,
-    )  # the index is put back later
-    return Batch(*batch)
+    no_index: Any = None  # it is put back once the shards' rows are joined
+    return Batch(zero_unless(real, data), no_index, ones, ones, mask, relabeled)
+
+
+@operation(gives=Split.TIME_ENV)
+def drawable(parts: Parts, state: State) -> Array:
+    """`[time, envs]`, oldest first: whether `delay` and `Starts` let each step be drawn."""
+    return parts.drawable(state).among(state.ring.oldest(parts.length)) >= 0
 
 
 @operation(takes=Split.ROWS)

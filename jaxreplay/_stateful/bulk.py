@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxreplay._buffer import stats
+from jaxreplay._buffer.buffer import Buffer
 from jaxreplay._buffer.checked import Steps, cut, note_stored
-from jaxreplay._buffer.operation import Operation
+from jaxreplay._buffer.operation import Operation, engine_of
 from jaxreplay._buffer.reader import Reader
+from jaxreplay._buffer.sharded import AnyBuffer
 from jaxreplay._diagnose.diagnosis import Examiner
-from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._ops.dtypes import HostArray, is_key
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers
 from jaxreplay._ring.index import Index
@@ -25,6 +28,7 @@ from jaxreplay._stateful.chunked import reading_ahead
 from jaxreplay._stateful.coordinator import Coordinator
 from jaxreplay._stateful.episode_blocks import EpisodeBlock, gathered
 from jaxreplay._stateful.gateway import Gateway
+from jaxreplay._util.messages import shown
 from jaxreplay._util.waiting import MustWait
 from jaxreplay._views.base import View
 
@@ -126,11 +130,7 @@ def add_episodes(
     leased_rings: Callable[[], list[int]],
     timeout: float | None,
 ) -> None:
-    if isinstance(episodes, Transition) or not isinstance(episodes, Iterable):
-        raise TypeError(
-            "add_episodes takes a list or another iterable of Transitions, got a "
-            f"{type(episodes).__name__}. For one episode, write add_episodes([episode])."
-        )
+    _check_iterable(episodes, "add_episodes")
     gateway.run(Coordinator.check_open)
     dealer = _Dealer(gateway, gateway.coordinator.checker.rings(env), leased_rings, timeout)
     try:
@@ -140,6 +140,60 @@ def add_episodes(
         error.add_note(f"add_episodes had stored the first {dealer.stored:,} episodes.")
         raise
     dealer.check_all_are_held()
+
+
+def first_and_all(episodes: Iterable[Transition]) -> tuple[Transition, Iterator[Transition]]:
+    """An example step, and all the episodes. None is read twice."""
+    _check_iterable(episodes, "from_episodes")
+    rest = iter(shown(episodes, "from_episodes") if isinstance(episodes, Sequence) else episodes)
+    if (first := next(rest, None)) is None:
+        raise ValueError("from_episodes got no episodes, so it has no example of a step.")
+    checks.instance("an episode", first, Transition, "a jaxreplay.Transition of arrays")
+
+    def one_row(leaf: Any) -> HostArray:
+        leaf = leaf if hasattr(leaf, "dtype") else np.asarray(leaf)
+        return leaf[0] if is_key(leaf.dtype) else np.zeros(leaf.shape[1:], leaf.dtype)
+
+    example = jax.tree.map(one_row, first, is_leaf=lambda part: type(part) is list)
+    return example, itertools.chain(iter([first]), rest)  # the iterator lets go of it
+
+
+def buffer_for(episodes: Iterable[Transition], buffer: AnyBuffer | None) -> AnyBuffer:
+    """One that holds them all. Of an iterator, only `add_episodes` can tell that."""
+    _check_iterable(episodes, "from_episodes")
+    if not isinstance(episodes, Sequence):
+        if buffer is None:
+            raise TypeError(
+                "from_episodes cannot know how many steps an iterator has. Give it a buffer= with "
+                "room for them, or pass a list."
+            )
+        return buffer
+    lengths: Any = getattr(episodes, "lengths", None)  # `Episodes` know theirs without reading
+    loads = [0] * (1 if buffer is None else engine_of(buffer).parts.envs)
+    for length in map(_steps_in, episodes) if lengths is None else lengths.tolist():
+        heapq.heapreplace(loads, loads[0] + length)  # as the dealer will
+    if buffer is None:
+        return Buffer(max(loads[0], 1), track_episodes=True)
+    if max(loads) > engine_of(buffer).parts.length:
+        raise ValueError(
+            f"These episodes have {sum(loads):,} steps, and need a capacity of "
+            f"{max(loads) * len(loads):,}, but the buffer has {buffer.capacity:,}. Raise it."
+        )
+    return buffer
+
+
+def _steps_in(episode: Transition) -> int:
+    checks.instance("an episode", episode, Transition, "a jaxreplay.Transition of arrays")
+    return len(np.atleast_1d(episode.terminated))
+
+
+def _check_iterable(episodes: object, name: str) -> None:
+    if isinstance(episodes, Transition | str) or not isinstance(episodes, Iterable):
+        raise TypeError(
+            f"{name} takes a list or another iterable of Transitions, got a "
+            f"{type(episodes).__name__}. For one episode, write {name}([episode]). For files, see "
+            "jaxreplay.datasets."
+        )
 
 
 class _Dealer:

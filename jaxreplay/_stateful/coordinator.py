@@ -23,6 +23,7 @@ from jaxreplay._buffer.checker import Checker, Rules
 from jaxreplay._buffer.methods import BatchSize, Overrides
 from jaxreplay._buffer.operation import Operation, engine_of
 from jaxreplay._diagnose.monitor import Monitor
+from jaxreplay._ops.devices import to_host
 from jaxreplay._ops.dtypes import key_as_data
 from jaxreplay._ring import checks
 from jaxreplay._ring.checks import Numbers
@@ -84,9 +85,9 @@ class Coordinator:
         self.store.hold_still(saving)
         return snapshot
 
-    def successor(self, snapshot: Snapshot) -> "Coordinator":
+    def successor(self, snapshot: Snapshot, options: Options | None = None) -> "Coordinator":
         """One that can take this one's place, and compiles nothing that this one has."""
-        return Coordinator(snapshot, self.options, self.wake_others, self.store.programs)
+        return Coordinator(snapshot, options or self.options, self.wake_others, self.store.programs)
 
     def retire(self, successor: "Coordinator") -> None:
         successor.is_closed = self.is_closed
@@ -118,9 +119,8 @@ class Coordinator:
             return False
         if self.limit is None:
             return self.store.try_write(write)
-        is_written = self.limit.may_add(write.size, self.wake_others) and self.store.try_write(
-            write
-        )
+        may_add = self.limit.may_add(write.size, self.wake_others)
+        is_written = may_add and self.store.try_write(write)
         self._count(added=write.size * is_written)
         return is_written
 
@@ -209,7 +209,7 @@ class Coordinator:
             raise ValueError(
                 f"These steps would overwrite others, as this Stateful was made with just room for "
                 f"its own, at capacity={self.buffer.capacity:,}. To add steps, give it a buffer= "
-                "with the capacity that you want, as in Stateful.open(path, buffer=larger)."
+                "with the capacity that you want, in Stateful.open or Stateful.from_episodes."
             )
 
     def _end_episodes(self, rings: Collection[int]) -> None:
@@ -231,13 +231,18 @@ class Coordinator:
 
     # Reading. A result that needs frames comes back `Deferred`, to be decoded without the lock.
 
-    def sample(self, batch_size: BatchSize, beta: Scalar | None, given: Overrides) -> Coming | None:
-        """If nothing can be drawn, it waits under a limit, and otherwise returns `None`."""
+    def sample(
+        self, batch_size: BatchSize, beta: Scalar | None, given: Overrides, salt: int
+    ) -> Coming | None:
+        """If nothing can be drawn, it waits under a limit, and otherwise returns `None`.
+
+        A `salt` other than 0 changes the keys of the batches that this call draws.
+        """
         self.check_open()
         rows = math.prod(shape := checks.batch_shape(batch_size, beta))
         if self.limit and not self.limit.may_sample(rows, self.wake_others):
             raise self.limit.waiting_for("steps to be added")
-        draw = functools.partial(self._draw, shape, beta, given and self.store.bring(given))
+        draw = functools.partial(self._draw, shape, beta, given and self.store.bring(given), salt)
         batch = self.prefetcher.draw_now(draw) if given else self.prefetcher.next(shape, draw)
         if batch is None:
             if self.limit:
@@ -246,18 +251,32 @@ class Coordinator:
         self._count(sampled=rows)
         return then(batch, self.timeline.marked)
 
+    def give_back(self, rows: int) -> None:
+        """For rows that were sampled, but never reached the learner."""
+        self._count(sampled=-rows)
+
+    def drawable(self) -> Index:
+        """All steps that can be drawn, ring after ring and oldest first, as NumPy."""
+        (oldest, _), may_draw = to_host((self.call(stats.held), self.call(reading.drawable)))
+        env, place = np.nonzero(may_draw.T)
+        return self.timeline.marked(Index(env.astype(np.int32), oldest[env] + place.astype("u4")))  # type: ignore[arg-type]
+
+    def visit(self, index: Index, key: int) -> Coming:
+        """A batch of an epoch. It spends no key, and the rate limit does not count it."""
+        batch = self.store.visit(self.timeline.updated(index), key)
+        self.prefetcher.work_on(coming := self.delivered(self._batch_with_frames(batch)))
+        return then(coming, self.timeline.marked)
+
     def read(self, index: Index, given: Overrides) -> Coming:
         def read(key: int) -> Coming:
             return self.delivered(self.read_block(index, as_words(key), given))
 
         return then(self.prefetcher.draw_now(read), self.timeline.marked)
 
-    def read_block(
-        self, index: Index, key: Array | None, given: Overrides, how: Operation = reading.read
-    ) -> Coming:
+    def read_block(self, index: Index, key: Array | None, given: Overrides) -> Coming:
         """It spends no key, and the batch stays where the state is."""
         index = self.timeline.updated(index)
-        return self._batch_with_frames(self.store.call(how, index, key, changes=given))
+        return self._batch_with_frames(self.store.call(reading.read, index, key, changes=given))
 
     def state(self) -> State:
         if self.offloader:
@@ -296,9 +315,9 @@ class Coordinator:
         return Deferred(lambda: placement.deliver(resolved(result)))
 
     def _draw(
-        self, shape: tuple[int, ...], beta: Scalar | None, given: Overrides, key: int
+        self, shape: tuple[int, ...], beta: Scalar | None, given: Overrides, salt: int, key: int
     ) -> Coming | None:
-        batch = self.store.draw(Request.of(key, shape, beta, given))
+        batch = self.store.draw(Request.of(key ^ salt, shape, beta, given))
         return None if batch is None else self.delivered(self._batch_with_frames(batch))
 
     # Frames

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxreplay._buffer import reading
 from jaxreplay._buffer.checked import Steps
 from jaxreplay._buffer.methods import Overrides, draw
 from jaxreplay._buffer.operation import engine_of
@@ -207,13 +208,23 @@ class Programs:
             self.cycles[plan] = program
         return written or leaves, batch
 
+    def visit(self, leaves: list[Array], index: Index, key: int) -> Batch:
+        """For an index on the host. It travels with the key as one array, which is quicker."""
+        words = np.concatenate(
+            [index.env.view(np.uint32), index.serial, np.array([key], "<u8").view("<u4")], None
+        )
+        if (program := self.compiled.get(name := (_visit, index.shape))) is None:
+            visit = functools.partial(_visit, self.buffer, self.structure, index.shape)
+            options = program_options(self.device, _bytes_of(visit, leaves, words))
+            program = self.compiled[name] = jax.jit(visit, compiler_options=options)
+        return program(leaves, words)
+
     def batch_bytes(self, leaves: list[Array], request: Request) -> int:
         if (size := self.sizes.get(signature := request.signature)) is None:
             key: Any = np.zeros(2, np.uint32)
             sample = functools.partial(draw, self.buffer, key=key, shape=signature.shape, beta=None)
             state = jax.tree.unflatten(self.structure, leaves)
-            batch = jax.tree.leaves(jax.eval_shape(sample, state, given=request.overrides))
-            size = self.sizes[signature] = sum(x.size * x.dtype.itemsize for x in batch)
+            size = self.sizes[signature] = _bytes_of(sample, state, given=request.overrides)
         return size
 
 
@@ -234,6 +245,23 @@ def write_steps(buffer: AnyBuffer, state: State, arrays: list[Any]) -> State:
 
 def _device_of(state: State) -> Device:
     return min(state.ring.head.devices(), key=lambda device: device.id)
+
+
+def _bytes_of(function: Callable[..., Batch], *arguments: Any, **options: Any) -> int:
+    batch = jax.tree.leaves(jax.eval_shape(function, *arguments, **options))
+    return sum(x.size * x.dtype.itemsize for x in batch)
+
+
+def _visit(
+    buffer: AnyBuffer,
+    structure: Structure,
+    shape: tuple[int, ...],
+    leaves: list[Array],
+    words: Array,
+) -> Batch:
+    env, serial = words[:-2].reshape(2, *shape)
+    index = Index(lax.bitcast_convert_type(env, jnp.int32), serial)
+    return reading.visit(buffer, structure.unflatten(leaves), index, words[-2:])
 
 
 def _write(

@@ -35,7 +35,7 @@ from jaxreplay._views.base import check_suits
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """What stays the same when the coordinator is swapped."""
+    """What a load or an assignment leaves as it is."""
 
     placement: Placement
     prefetch: int = 0

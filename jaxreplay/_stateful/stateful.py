@@ -1,11 +1,12 @@
 """`Stateful`'s public methods. Each passes its arguments through the gateway to the coordinator."""
 
+import dataclasses
 import functools
 import multiprocessing
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import Any, Self
@@ -35,7 +36,9 @@ from jaxreplay._ring.types import Array, Batch, PyTree, Scalar, Stats, Transitio
 from jaxreplay._samplers.uniform import Uniform
 from jaxreplay._stateful import bulk, pickling, saving, snapshot
 from jaxreplay._stateful.coordinator import Coordinator
+from jaxreplay._stateful.epoch import Epoch
 from jaxreplay._stateful.gateway import AbsentGateway, Gateway
+from jaxreplay._stateful.mixing import Mix
 from jaxreplay._stateful.placement import Output, Placement
 from jaxreplay._stateful.rate_limit import RateLimit
 from jaxreplay._stateful.snapshot import Options, Snapshot
@@ -146,6 +149,72 @@ class Stateful:
         with JaxContext()():
             io.read(path, start)
         return replay
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Transition], buffer: AnyBuffer | None = None, **options: Any
+    ) -> Self:
+        """Returns a `Stateful` that holds all these episodes, or raises and names the capacity.
+
+        The first episode gives the example, and they are stored as by `add_episodes`. It shows its
+        progress on stderr if it takes long, and their number is known.
+
+        Args:
+            episodes: What a reader of `jaxreplay.datasets` returns, a list, or any other iterable.
+            buffer: By default one that tracks episodes, has just room for them, and refuses to
+                overwrite them. An iterator's size is not known, so it needs one.
+            **options: The constructor's. A rate limit begins once the episodes are stored.
+
+        Examples:
+            >>> time = np.arange(3)
+            >>> episode = jxr.Transition(time, time, time, time + 1, time == 2, time < 0)
+            >>> len(jxr.Stateful.from_episodes([episode, episode]))
+            6
+        """
+        chosen = bulk.buffer_for(episodes, buffer)
+        example, episodes = bulk.first_and_all(episodes)
+        replay = cls(chosen, example, **options)
+        given = replay._gateway.coordinator.options
+        replay._change(dataclasses.replace(given, limit=None))  # no learner is there to let them in
+        replay.add_episodes(episodes)
+        replay._change(dataclasses.replace(given, may_overwrite=buffer is not None))
+        return replay
+
+    @staticmethod
+    def mix(
+        members: Mapping[Any, "Stateful"],
+        shares: Mapping[Any, float],
+        *,
+        seed: int = 0,
+        output: Output = None,
+    ) -> Mix:
+        """Returns an object that draws one batch from several `Stateful`s, as a `Mixture` does.
+
+        It has `sample(batch_size, beta=None, *, shares=None, timeout=None)`,
+        `update_priorities(index, priority)`, `can_sample(min_size=1)` and `source(index)`.
+
+        Each member is filled and saved by itself, and draws its rows with its own key, prefetching
+        and rate limit. So `sample` raises or waits for an empty member as that member's would,
+        unless its share is 0. A rate limit counts only the rows that reach the mixed batch.
+
+        Args:
+            members: A dict of `Stateful`s, whose views give the same structure.
+            shares: As for `Mixture`.
+            seed: It is mixed into the members' keys, and picks each row's member if that is random.
+            output: As for the constructor. By default, where the first member's batches go.
+
+        Examples:
+            >>> demos, online = (jxr.Stateful(jxr.Buffer(4), 0) for _ in range(2))
+            >>> demos.add(7)
+            >>> online.add(1)
+            >>> mix = jxr.Stateful.mix({"demos": demos, "own": online}, {"demos": 1, "own": 3})
+            >>> print(mix.sample(4).data)
+            [1 7 1 1]
+        """
+        checks.instance("members", members, Mapping, "a dict of Statefuls")
+        for name, member in members.items():
+            checks.instance(f"members[{name!r}]", member, Stateful, "a Stateful")
+        return Mix(members, shares, whole_number("seed", seed, 0), output)
 
     @property
     def buffer(self) -> AnyBuffer:
@@ -309,20 +378,34 @@ class Stateful:
         """
         if checks.is_one_key(batch_size):
             raise TypeError("Stateful owns its key, so call sample(batch_size) without one.")
-        gateway, given = self._gateway, overrides(view, sampler)
-        if given:
+        if given := overrides(view, sampler):
             self._checked(given)
-        batch: Batch | None = gateway.run(
-            lambda coordinator: coordinator.sample(batch_size, beta, given), timeout
-        )
-        if gateway.coordinator.monitor.left <= 0:
-            bulk.check_data(gateway)
-        if batch is None:
-            why = Examiner(reader_of(self)).why_no_draw() or "it is empty. Add steps first."
-            raise ValueError(
-                f"Cannot sample: {why[0].lower()}{why[1:]} can_sample() says when it is ready."
-            )
-        return batch
+        return self._sample(batch_size, beta, given, timeout, 0)
+
+    def epoch(self, batch_size: BatchSize, *, seed: int = 0, start: int = 0) -> Epoch:
+        """Returns an iterator over `Batch`es, in which each step that can be drawn comes once.
+
+        Rows pass through hindsight and the view, and have weight 1. The last batch is padded with
+        masked rows of weight 0. The steps are fixed by this call, which reads the whole buffer;
+        one that leaves before its turn is masked too. Its `len` counts all its batches.
+
+        It obeys `Starts` and `delay`, ignores priorities and the rate limit, and leaves the key of
+        `sample` alone. It works ahead if there is `prefetch`.
+
+        Args:
+            batch_size: As for `sample`.
+            seed: The same steps and seed give the same batches, also after `load`. So pass each
+                epoch's number.
+            start: How many batches to skip, without reading them, as on resuming.
+
+        Examples:
+            >>> replay = jxr.Stateful(jxr.Buffer(8), 0)
+            >>> replay.extend(np.arange(5))
+            >>> [int(batch.weight.sum()) for batch in replay.epoch(2)]
+            [2, 2, 1]
+        """
+        seed, start = whole_number("seed", seed, 0), whole_number("start", start, 0)
+        return Epoch(self._gateway, checks.batch_shape(batch_size, None), seed, start)
 
     def update_priorities(
         self, index: Index, priority: Numbers, where: Numbers | None = None
@@ -633,6 +716,34 @@ class Stateful:
         self._gateway.swap(
             lambda old: old.successor(source(old.snapshot(), old.options)), Coordinator.retire
         )
+
+    def _change(self, options: Options) -> None:
+        """Go on with other options. A rate limit's counts start afresh."""
+        self._gateway.swap(
+            lambda old: old.successor(old.snapshot()._replace(balance=None), options),
+            Coordinator.retire,
+        )
+
+    def _sample(
+        self,
+        size: BatchSize,
+        beta: Scalar | None,
+        given: Overrides,
+        timeout: float | None,
+        salt: int,
+    ) -> Batch:
+        gateway = self._gateway
+        batch: Batch | None = gateway.run(
+            lambda coordinator: coordinator.sample(size, beta, given, salt), timeout
+        )
+        if gateway.coordinator.monitor.left <= 0:
+            bulk.check_data(gateway)
+        if batch is None:
+            why = Examiner(reader_of(self)).why_no_draw() or "it is empty. Add steps first."
+            raise ValueError(
+                f"Cannot sample: {why[0].lower()}{why[1:]} can_sample() says when it is ready."
+            )
+        return batch
 
     def _call(self, operation: Operation, *arguments: object) -> Any:
         return self._gateway.run(lambda coordinator: coordinator.call(operation, *arguments))

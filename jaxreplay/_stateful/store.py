@@ -89,9 +89,7 @@ class Store:
         self.saving = threading.Lock()  # locked while a save reads the state
         self.backlog = 0  # bytes that came during that save
         self.is_retired = False
-        self.is_shared = (
-            True  # someone else may hold the state, and may use it until the next write
-        )
+        self.is_shared = True  # someone else may hold the state, and use it until the next write
 
         parts = engine_of(buffer).parts
         drawable = parts.drawable(state)
@@ -173,6 +171,10 @@ class Store:
                 return None
             self.can_surely_draw = not self.may_run_dry
         return batch
+
+    def visit(self, index: Index, key: int) -> Batch:
+        self.flush()
+        return self.programs.visit(self.leaves, index, key)
 
     def check_idle(self) -> None:
         if self.saving.locked():

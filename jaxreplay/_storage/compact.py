@@ -1,3 +1,4 @@
+import copyreg
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -218,3 +219,6 @@ class Compact(Storage):
 
 def _like(obs: PyTree, leaves: Any) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(obs), leaves)
+
+
+copyreg.pickle(type(UNSAID), lambda _: (getattr, (Compact, "axis")))  # by a public name

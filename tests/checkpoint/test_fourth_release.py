@@ -70,7 +70,11 @@ def test_a_saved_stateful():
 @pytest.mark.parametrize("name", STATES)
 def test_a_pickled_state(name):
     buffer, state, batch = pickle.loads(STATES[name])
-    assert_close(buffer.sample(state, KEY, 4), batch)
+    drawn = buffer.sample(state, KEY, 4)
+    if buffer.hindsight:  # that commit bootstrapped from ends that the goal does not explain
+        assert (drawn.data.discount <= batch.data.discount).all()
+        drawn = drawn._replace(data=drawn.data._replace(discount=batch.data.discount))
+    assert_close(drawn, batch)
     assert buffer.read(state, batch.index).mask.any()
     later = buffer.add(state, EXAMPLE, env=0)
     assert buffer.stats(later).steps_added == buffer.stats(state).steps_added + 1

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from support.history import assert_equal
+from support.pairs import slow
 from support.processes import (
     BUFFER,
     COUNTING,
@@ -84,9 +85,10 @@ def test_a_disk_without_room(tmp_path):
     assert len(list(tmp_path.glob("*data*"))) == 1
 
 
-def test_kills_while_it_adds_frees_and_saves_over_earlier_files(tmp_path):
+@pytest.mark.parametrize("kills", slow([2, 6]))
+def test_kills_while_it_adds_frees_and_saves_over_earlier_files(kills, tmp_path):
     rng, replay = random.Random(0), offloaded(tmp_path / "mine")
-    for _ in range(6):
+    for _ in range(kills):
         with child("add_free_and_save", tmp_path) as process:
             returned = [process.stdout.readline() for _ in range(3)]
             time.sleep(rng.uniform(0, 0.3))

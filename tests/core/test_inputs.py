@@ -82,7 +82,7 @@ MISTAKES = {
     "Compact needs.*Transition": lambda: init({"x": 0}, storage=jxr.Compact()),
     "end_episodes needs.*Transition": lambda: jxr.Buffer(8).end_episodes(init(0)),
     "one flag.*no leading axes": lambda: init(batched(STEP, 4), view=jxr.Sequence(2)),
-    "'a' is a Stateful. Call sample on each": lambda: jxr.Mixture(
+    "'a' is a Stateful. Use Stateful.mix": lambda: jxr.Mixture(
         {"a": jxr.Stateful(jxr.Buffer(8), 0)}, {"a": 1}
     ),
     "holds no arrays": lambda: init(None),

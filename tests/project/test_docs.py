@@ -8,6 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
+from support.episodes import write_examples
 from support.paths import ROOT
 
 import jaxreplay as jxr
@@ -19,6 +20,7 @@ SNIPPETS = {name: re.findall(r"(?ms)^```python\n(.*?)^```", text) for name, text
 pytestmark = pytest.mark.filterwarnings(
     "ignore:JAXopt is no longer maintained",  # Brax imports it
     "ignore::ResourceWarning",
+    "ignore::UserWarning:minari",
     "ignore::DeprecationWarning:flashbax",
 )
 
@@ -28,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings(
     [
         pytest.param(name, marks=() if name == "README.md" else pytest.mark.slow)
         for name, snippets in SNIPPETS.items()
-        if snippets and name != "recorded.md"  # it needs files, which test_recorded.py writes
+        if snippets and name != "preparing.md"  # it needs data, which test_preparing.py makes
     ],
 )
 def test_snippets(page, tmp_path, monkeypatch):
@@ -36,6 +38,9 @@ def test_snippets(page, tmp_path, monkeypatch):
         subprocess.run([sys.executable, "-c", "\n".join(SNIPPETS[page])], check=True)
         return
     monkeypatch.chdir(tmp_path)
+    if page == "recorded.md":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+        write_examples()
     variables = {"__name__": "page"}
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         for number, snippet in enumerate(SNIPPETS[page], 1):

@@ -5,14 +5,17 @@ import gc
 import importlib
 import inspect
 import re
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 import pytest
+from support.episodes import write_examples
 
 import jaxreplay as jxr
+from jaxreplay import datasets
 
-WITH_METHODS = "Buffer", "Index", "Mixture", "Stateful", "Writer", "Collector"
+WITH_METHODS = "Buffer", "Episodes", "Index", "Mixture", "Stateful", "Writer", "Collector"
 QUICK = "Buffer", "Buffer.add", "Stateful"
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:minari",  # it asks for an author, a link and more
@@ -25,13 +28,14 @@ def documented(module):
         yield name, (value := getattr(module, name))
         for member in dir(value) if name in WITH_METHODS else ():
             found = inspect.getattr_static(value, member)
+            found = found.__func__ if isinstance(found, classmethod | staticmethod) else found
             is_method = inspect.isfunction(found) or isinstance(found, property)
-            if is_method and not member.startswith(("_", "tree_")):
+            if is_method and not member.startswith(("_", "tree_")) and member not in dir(Sequence):
                 yield f"{name}.{member}", found
 
 
 def run(name, value):
-    variables = {"jax": jax, "jnp": jax.numpy, "np": np, "jxr": jxr}
+    variables = {"jax": jax, "jnp": jax.numpy, "np": np, "jxr": jxr, "datasets": datasets}
     test = doctest.DocTestParser().get_doctest(inspect.getdoc(value), variables, name, None, 0)
     runner, output = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS), []
     result = runner.run(test, out=output.append)
@@ -64,20 +68,16 @@ def test_its_example(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapter", ["flashbax", "flashbax.utils", "gymnasium", "minari", "plot"])
+@pytest.mark.parametrize(
+    "adapter", ["datasets", "flashbax", "flashbax.utils", "gymnasium", "minari", "plot"]
+)
 def test_an_adapters_examples(adapter, tmp_path, monkeypatch):
-    needs = {"plot": "matplotlib", "flashbax": "jax", "flashbax.utils": "jax"}
-    library = pytest.importorskip(needs.get(adapter, adapter))
+    needs = {"datasets": "av", "plot": "matplotlib", "flashbax": "jax", "flashbax.utils": "jax"}
+    pytest.importorskip(needs.get(adapter, adapter))
     monkeypatch.chdir(tmp_path)
-    if adapter == "minari":
+    if adapter in ("datasets", "minari"):
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-        env = library.DataCollector(importlib.import_module("gymnasium").make("CartPole-v1"))
-        env.reset(seed=0)
-        while not any(env.step(0)[2:4]):
-            pass
-        env.create_dataset("cartpole/mine-v0")
-        env.close()
-        del env
+        write_examples()
     assert_complete(names := dict(documented(importlib.import_module(f"jaxreplay.{adapter}"))))
     for name, value in names.items():
         run(name, value)

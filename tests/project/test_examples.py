@@ -1,6 +1,6 @@
 """Short, seeded learning runs, as a user would start them.
 
-CI runs one for priorities, one for continuous actions and one for hindsight, and one that resumes.
+CI runs one for priorities, one for hindsight, and one from a dataset that resumes.
 """
 
 import json
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from support.paths import ROOT
 from support.processes import child, pair
@@ -56,6 +57,7 @@ def test_dqn_on_minatar_from_compact_storage(run):
     assert run("dqn", flags)[0] > 2.5  # random play scores about 0.4
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_dqn_ends_where_an_unbroken_one_does(run, tmp_path, compiles_once):
     flags, broken = "--seeds 2 --epochs 4 --checkpoint", tmp_path / "broken"
     with child("example", EXAMPLES / "dqn.py", *flags.split(), broken) as process:
@@ -90,6 +92,7 @@ def test_blind_cliffwalk(run):
     assert run("blind_cliffwalk", "--states 8 --seeds 5")[0] > 2
 
 
+@pytest.mark.exhaustive
 def test_ddpg(run):
     assert run("ddpg", "--seeds 1 --epochs 10")[0] > -300  # random play scores about -1200
 
@@ -125,6 +128,17 @@ def test_offline_to_online(run):
 def test_chunks(run):
     single, chunks = run("chunks", "--seeds 1 --epochs 2 --play 4")
     assert min(single, chunks) > 0.7  # heading straight for the goal scores about 0.4
+
+
+def test_imitation_resumes_in_the_middle_of_an_epoch(run, tmp_path, compiles_once):
+    flags, saved = "--epochs 3 --save-every 5 --checkpoint", tmp_path / "broken/run.npz"
+    with child("example", EXAMPLES / "imitate.py", *flags.split(), saved.parent) as process:
+        while process.poll() is None and not saved.exists():
+            time.sleep(0.01)
+    with np.load(saved) as file:
+        assert not file["log"].size
+    errors = run("imitate", f"{flags} {saved.parent}")
+    assert errors == run("imitate", "--epochs 3") and max(errors) < 0.7  # at the start it is 0.8
 
 
 @pytest.mark.exhaustive

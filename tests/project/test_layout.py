@@ -22,7 +22,7 @@ FOLDERS = [  # from the bottom
     ["_checkpoint"],
     ["_writers"],
     ["_stateful"],
-    ["flashbax", "gymnasium"],
+    ["datasets", "flashbax", "gymnasium"],
 ]
 LEVEL = {folder: level for level, folders in enumerate(FOLDERS) for folder in folders}
 

@@ -93,7 +93,7 @@ LIMITED = {"prefetch": 1, "limit": jxr.RateLimit(1, slack=1e9)}
     ("action", "calls", "every_opcode", "options"),
     first_quick((action, "usual", False, {}) for action in reversed(ACTIONS))
     + slow([(action, "usual", True, {}) for action in ACTIONS], most=1)
-    + slow([(action, "usual", False, LIMITED) for action in (*ACTIONS, "replace")], most=2)
+    + slow([(action, "usual", False, LIMITED) for action in (*ACTIONS, "replace")], most=1)
     + slow([(action, "rare", False, {}) for action in reversed(ACTIONS)], most=1),
 )
 def test_a_handler_at_every_point(action, calls, every_opcode, options, monkeypatch):

@@ -332,6 +332,7 @@ def test_callbacks_that_leave_offloaded_leaves_alone():
         hindsight(),
         get_achieved=lambda obs: obs["achieved_goal"],
         set_desired=lambda obs, goal: obs | {"desired_goal": goal},
+        get_desired=lambda obs: obs["desired_goal"],
     )
     pair = [jxr.Stateful(jxr.Buffer(8, hindsight=relabel), EXAMPLE), with_goals(relabel, ["obs"])]
     steps = jax.tree.map(lambda x: x[:, 0], Source(1, skip=0, jump=0).block(8)[0])

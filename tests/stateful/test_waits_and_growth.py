@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support.acting import step
+from support.pairs import slow
 from support.waiting import LONG, alarms, during_a_save, fresh_process, until, went
 
 import jaxreplay as jxr
@@ -84,8 +85,9 @@ def test_saves_of_a_filling_buffer_compile_for_few_shapes(tmp_path, caplog):
     assert sum("Compiling" in record.getMessage() for record in caplog.records) <= 6
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("call", ["replay.pop(64) for _ in range(80)", "smaller.load(saved),"])
+@pytest.mark.parametrize(
+    "call", slow(["replay.pop(64) for _ in range(80)", "smaller.load(saved),"])
+)
 def test_shrinking_the_working_file_takes_little_memory(call, tmp_path):
     code = f"""
         def peak():
