@@ -126,7 +126,7 @@ def epochs(root: Path, repeats: int) -> None:
 
 
 def data_loader(root: Path, batches: int) -> None:
-    """The same rows, with each decoder and number of workers. Starting workers is not timed."""
+    """The same rows, in the forms that may be its best. Starting workers is not timed."""
     if not importlib.util.find_spec("lerobot"):
         return print("Skipped LeRobot's DataLoader: lerobot is not installed.")
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -135,14 +135,12 @@ def data_loader(root: Path, batches: int) -> None:
 
     fps, cores = LeRobotDataset("local/data", root).fps, os.cpu_count() or 1
     chunk = {"action": [step / fps for step in range(CHUNK)]}
-    for decoder, workers in itertools.product(("torchcodec", "pyav"), (cores, 2 * cores, 0)):
-        if decoder == "torchcodec" and not workers:
-            continue  # its decoders would stay open, and later workers cannot inherit them
+    for decoder, workers in ("torchcodec", cores), ("torchcodec", 2 * cores), ("pyav", cores):
         rows = LeRobotDataset(
             "local/data", root, delta_timestamps=chunk, video_backend=decoder, return_uint8=True
         )
         loader = iter(DataLoader(rows, BATCH_SIZE, shuffle=True, num_workers=workers))
-        collections.deque(itertools.islice(loader, max(workers, 1)), 0)
+        collections.deque(itertools.islice(loader, workers), 0)
         taken = seconds(collections.deque, itertools.islice(loader, batches), 0)
         speed = BATCH_SIZE * batches / taken
         print(f"LeRobot's DataLoader, {decoder}, {workers} workers: {speed:,.0f} rows a second")

@@ -54,7 +54,7 @@ class Rules(NamedTuple):
 class _Passed:
     """An `add` that has passed. Another just like it needs only the same casts.
 
-    That is what keeps the row "From Python: an add alone" near NumPy's time.
+    Without this, the benchmark's row "From Python: an add alone" takes over ten times as long.
     """
 
     types: list[object]  # of its arguments, and which were left out

@@ -169,7 +169,8 @@ def on_one_thread(rows: Array) -> Array:
 
     On CPU, XLA splits a gather among threads by the size of the array that it reads from. For a few
     rows, waking a thread takes longer than the read. But it never splits a kernel that ends in a
-    `dynamic_update_slice`, so the rows are written into a slightly wider array.
+    `dynamic_update_slice`, so the rows are written into a slightly wider array. Without this, the
+    benchmark's row "DQN, one environment" takes nearly three times as long.
     """
     return _unsplit(rows)
 

@@ -167,6 +167,7 @@ def _plain_row(nodes: Array, row: Array) -> Array:
 
 
 def _row_on_cpu(nodes: Array, row: Array) -> Array:
+    """`on_one_thread` is for small batches, as in the row "Prioritized, 1 env, batch 32"."""
     rows = _plain_row(nodes, row)
     return on_one_thread(rows) if nodes.size >= _MANY and row.size <= _FEW else rows
 

@@ -159,7 +159,7 @@ def _take_shared_on_cpu(width: int, block: int, lines: Array, index: Array) -> A
     if width not in _SHORT:
         return on_one_thread(take(lines.ravel(), start, width))
     # XLA copies a short window one lane at a time, but a run of pairs as vectors. That gains
-    # more than `on_one_thread`, which would undo it.
+    # more than `on_one_thread`, which would undo it: two fifths of the row "Uniform cycle".
     pairs = take(lines.reshape(-1, 2), start >> 1, (width + 1) // 2)
     rows = pairs.reshape(*index.shape, width + width % 2)
     if width % 2:  # every other row starts in the middle of a pair

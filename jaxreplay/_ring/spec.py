@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._ops.dtypes import Structure, from_plain, to_plain
+from jaxreplay._ops.dtypes import Structure, from_plain, is_key, to_plain
 from jaxreplay._ring import casts
 from jaxreplay._ring.names import Keys, keys_of, named_leaves
 from jaxreplay._ring.types import FLAGS, PER_AGENT, AnyArray, Array, PyTree, Transition
@@ -109,6 +109,11 @@ class Spec:
     def example(self) -> PyTree:
         """One step of zeros, as `init` takes it."""
         return jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), self.step)
+
+    def on_host(self) -> PyTree:
+        """As `example`, but in NumPy where it can be, for which nothing is compiled."""
+        zeros = lambda x: (jnp if is_key(x.dtype) else np).zeros(x.shape, x.dtype)  # noqa: E731
+        return jax.tree.map(zeros, self.step)
 
     def converted(self, steps: PyTree, where: AnyArray | None = None, root: str = "step") -> PyTree:
         """What a user gave, in the example's containers and with each leaf as `casts` takes it.

@@ -1,9 +1,12 @@
 """Gathers whole episodes into checked blocks.
 
 A check or a call into JAX costs as much as reading many short episodes, so those share one.
+Without that, the 10,000 episodes of `benchmarks/opening.py` take over 50 times as long.
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,13 +14,18 @@ import numpy as np
 
 from jaxreplay._buffer.checked import Steps
 from jaxreplay._buffer.checker import Checker, Rules
-from jaxreplay._ops.dtypes import HostArray
+from jaxreplay._ops.dtypes import DType, HostArray
 from jaxreplay._ring import checks
 from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.spec import Spec, numeric
 from jaxreplay._ring.types import FLAGS, Transition, has_episodes
 
 _MOST_EPISODES = 2**14  # in a block, since Python needs more memory for each than a short one takes
+_SHAPE, _DTYPE, _BYTES = (
+    operator.attrgetter("shape"),
+    operator.attrgetter("dtype"),
+    np.ndarray.tobytes,
+)
 
 
 class EpisodeBlock(NamedTuple):
@@ -55,26 +63,45 @@ def gathered(
     """Before an error is raised, the episodes that came before it are yielded."""
     spec, checker = rules.spec, Checker(rules._replace(num_envs=None))
     most = max(block_bytes // spec.step_bytes, 1)
-    waiting: list[list[HostArray]] = []  # the leaves of episodes that are not yet checked
-    first = steps = 0  # the number of the first of them, and their steps
+    longest, inner = min(most - 1, ring_length), [leaf.shape for leaf in spec.leaves]
+    shapes_for = functools.cache(lambda length: [(length, *shape) for shape in inner])
+    # Episodes of plain NumPy arrays wait unchecked. An iterable may reuse its arrays, so they are
+    # copied, and bytes are the quickest copy.
+    copies, lengths, dtypes = list[bytes](), list[int](), list[DType]()
+    first = steps = 0  # the number of the first that waits, and the steps of all
 
     def flushed() -> Iterator[EpisodeBlock]:
-        nonlocal first, steps, waiting
-        taken, waiting, steps = waiting, [], 0
-        first += len(taken)
-        return _checked_together(checker, taken, first - len(taken), ring_length)
+        nonlocal first, steps
+        leaves = [
+            np.frombuffer(b"".join(copies[place :: len(inner)]), dtype).reshape(
+                steps, *inner[place]
+            )
+            for place, dtype in enumerate(dtypes)
+        ]
+        block, first, steps = EpisodeBlock(np.array(lengths), leaves), first + len(lengths), 0
+        copies.clear()
+        lengths.clear()
+        return _checked_together(checker, block, first - len(block.lengths), ring_length)
 
     try:
         for number, episode in enumerate(episodes):
-            leaves = _plain_leaves(spec, episode, ring_length)
-            if leaves is None or len(leaves[0]) >= most:  # a long one goes alone, and is not padded
+            try:
+                length = len((leaves := spec.structure.flatten_up_to(episode))[0])
+                own, copy = [*map(_DTYPE, leaves)], length <= longest and [*map(_BYTES, leaves)]
+                is_plain = [*map(_SHAPE, leaves)] == shapes_for(length)
+            except (AttributeError, TypeError, ValueError):
+                is_plain = False
+            if is_plain and own != dtypes and (is_plain := not any(x.hasobject for x in own)):
+                yield from flushed()
+                dtypes = own
+            if not (is_plain and copy):  # a long one goes alone too, and so is not padded
                 yield from flushed()
                 first += 1
                 yield _checked_alone(checker, episode, number, ring_length)
                 continue
-            waiting.append([*map(np.ndarray.copy, leaves)])  # an iterable may reuse its arrays
-            steps += len(leaves[0])
-            if steps >= most or len(waiting) == _MOST_EPISODES:
+            copies += copy
+            lengths.append(length)
+            if (steps := steps + length) >= most or len(lengths) == _MOST_EPISODES:
                 yield from flushed()
     except Exception:
         yield from flushed()
@@ -82,31 +109,19 @@ def gathered(
     yield from flushed()
 
 
-def _plain_leaves(spec: Spec, episode: object, ring_length: int) -> list[HostArray] | None:
-    """Its leaves, if they are NumPy's and equally long. All else is checked with the block."""
-    try:
-        leaves = spec.structure.flatten_up_to(episode)
-        (length,) = set(map(np.ndarray.__len__, leaves))
-    except (TypeError, ValueError):
-        return None
-    return leaves if length <= ring_length else None
-
-
 def _checked_together(
-    checker: Checker, episodes: list[list[HostArray]], first: int, ring_length: int
+    checker: Checker, block: EpisodeBlock, first: int, ring_length: int
 ) -> Iterator[EpisodeBlock]:
-    if not episodes:
+    if not len(block.lengths):
         return
     nested = checker.spec.structure.unflatten
     try:
-        steps = nested(np.concatenate(parts) for parts in zip(*episodes, strict=True))
-        block = _ended(checker, steps, [len(leaves[0]) for leaves in episodes])
+        block = _ended(checker, nested(block.leaves), block.lengths.tolist())
     except (TypeError, ValueError):  # one by one, they show which is at fault
-        for number, leaves in enumerate(episodes, first):
-            yield _checked_alone(checker, nested(leaves), number, ring_length)
+        for place in range(len(block.lengths)):
+            episode = nested(block.part(place, place + 1).leaves)
+            yield _checked_alone(checker, episode, first + place, ring_length)
     else:
-        episodes.clear()  # frees their memory
-        del steps
         yield block
 
 

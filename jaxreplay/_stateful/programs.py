@@ -3,7 +3,8 @@
 The usual one is a *cycle*: it makes the waiting writes and then draws a batch, in one call to JAX.
 Compiling one takes as long as thousands of calls. So a call first borrows a cycle that does more
 than it needs, with blank writes or a batch that is dropped. It gets its own only if it keeps
-coming. Either way, the state and the batch are the same.
+coming. Either way, the state and the batch are the same. Without borrowing, the small case of
+`benchmarks/startup.py` takes about 1.5 times as long.
 """
 
 import bisect

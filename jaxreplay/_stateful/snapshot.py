@@ -96,7 +96,7 @@ def empty(buffer: AnyBuffer, example: PyTree, options: Options, seed: int) -> Sn
     offloader = Offloader(options.offload, buffer, spec) if options.offload else None
     inner_buffer, inner_spec = offloader.inner(buffer) if offloader else (buffer, spec)
     with options.placement.as_default():
-        state = empty_state(inner_buffer, inner_spec.example())
+        state = empty_state(inner_buffer, inner_spec.on_host())
     balance = Balance(options.limit) if options.limit else None
     held = Held(buffer, spec, inner_buffer, state, offloader)
     return Snapshot.of(held, keys)._replace(balance=balance)
@@ -117,7 +117,7 @@ def restored(
     new_buffer, inner_spec = offloader.inner(buffer) if offloader else (buffer, spec)
     inner_buffer = inner_buffer or new_buffer
     with options.placement.as_default():
-        state = source(offloader).restore(PerShard(inner_buffer, ()), inner_spec.example())
+        state = source(offloader).restore(PerShard(inner_buffer, ()), inner_spec.on_host())
     return with_frames_joined(Held(buffer, spec, inner_buffer, state, offloader), options)
 
 

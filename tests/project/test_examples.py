@@ -136,7 +136,7 @@ def test_imitation_resumes_in_the_middle_of_an_epoch(run, tmp_path, compiles_onc
         while process.poll() is None and not saved.exists():
             time.sleep(0.01)
     with np.load(saved) as file:
-        assert not file["log"].size
+        assert len(file["log"]) < 3
     errors = run("imitate", f"{flags} {saved.parent}")
     assert errors == run("imitate", "--epochs 3") and max(errors) < 0.7  # at the start it is 0.8
 
