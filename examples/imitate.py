@@ -82,21 +82,21 @@ def mean_error(params: Any, batches: Iterable[jxr.Batch], scale: tuple[Any, Any]
 
 
 class Run(NamedTuple):
-    """All that changes while it trains."""
+    """All that a checkpoint holds."""
 
     params: Any
+    scale: tuple[Any, Any]  # a policy is of no use without it
     opt_state: Any
     updates: Any
     total: Any  # of the training errors in this epoch
 
 
 @jax.jit
-def learn(run: Run, batch: jxr.Batch, scale: tuple[Any, Any]) -> Run:
-    (loss, _), grads = jax.value_and_grad(error, has_aux=True)(run.params, batch, scale)
+def learn(run: Run, batch: jxr.Batch) -> Run:
+    (loss, _), grads = jax.value_and_grad(error, has_aux=True)(run.params, batch, run.scale)
     changes, opt_state = OPTIMIZER.update(grads, run.opt_state)
-    return Run(
-        optax.apply_updates(run.params, changes), opt_state, run.updates + 1, run.total + loss
-    )
+    params = optax.apply_updates(run.params, changes)
+    return Run(params, run.scale, opt_state, run.updates + 1, run.total + loss)
 
 
 def save(path: Path, run: Run, log: list[list[float]], settings: str) -> None:
@@ -132,9 +132,10 @@ def train(demos: datasets.Episodes, args: Any) -> list[list[float]]:
         first["chunk"].action[0].size,
     )
     params = common.init_mlp(jax.random.key(0), *sizes)
-    run, log = Run(params, OPTIMIZER.init(params), jnp.int32(0), jnp.float32(0)), []
+    run, log = Run(params, scale, OPTIMIZER.init(params), jnp.int32(0), jnp.float32(0)), []
 
-    path, settings = args.checkpoint and Path(args.checkpoint, "run.npz"), f"{demos} and {sizes=}"
+    path = args.checkpoint and Path(args.checkpoint, "run.npz")
+    settings = f"{demos}, layers of {sizes} and a mean action of {scale[0].action.round(3)}"
     if path and path.exists():
         run, log = resumed(path, run, settings)
         print(f"resuming in epoch {len(log) + 1}, after {run.updates} updates")
@@ -144,7 +145,7 @@ def train(demos: datasets.Episodes, args: Any) -> list[list[float]]:
         done = int(run.updates) - epoch * per_epoch
         batches = replay.epoch(BATCH_SIZE, seed=epoch, start=done)
         for batch in tqdm(batches, f"epoch {epoch + 1}", per_epoch, leave=False, initial=done):
-            run = learn(run, batch, scale)
+            run = learn(run, batch)
             if path and run.updates % args.save_every == 0:
                 save(path, run, log, settings)
         log.append([float(run.total) / per_epoch, validate(run.params, held_out.epoch(BATCH_SIZE))])

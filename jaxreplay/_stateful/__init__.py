@@ -1,6 +1,6 @@
 """`Stateful`: replay for Python loops.
 
-    Stateful -> Gateway -> Coordinator -> store, offloader, prefetcher, limit, checker, monitor
+    Stateful -> Gateway -> Coordinator -> store, offloader, prefetcher, balance, checker, monitor
 
 docs/contributing.md says what each does. Code outside this folder uses only the names below.
 """

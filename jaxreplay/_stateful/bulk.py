@@ -282,7 +282,8 @@ class _Dealer:
         is_even = is_small or padded <= _MOST_PADDING * counts.sum()
         is_one_ring = counts.max() == counts.sum()
         # A rate limit would take a large write as a reason to let the actors run far ahead.
-        if episodes > 1 and (self.gateway.coordinator.limit or not (is_even or is_one_ring)):
+        limit = self.gateway.coordinator.options.limit
+        if episodes > 1 and (limit or not (is_even or is_one_ring)):
             self._write(block.part(0, episodes // 2), rings[: episodes // 2])
             return self._write(block.part(episodes // 2, episodes), rings[episodes // 2 :])
         if not counts.any():

@@ -1,4 +1,4 @@
-"""What each call of a `Stateful` does. Only the coordinator sees more than one of the parts."""
+"""What each call of a `Stateful` does under its lock, with parts that do not know each other."""
 
 import contextlib
 import functools
@@ -65,7 +65,7 @@ class Coordinator:
         self.offloader = held.offloader
         ahead = [placement.deliver(placement.hold_batch(self.buffer, x)) for x in snapshot.ahead]
         self.prefetcher = Prefetcher(options.prefetch, options.context, snapshot.keys, ahead)
-        self.limit = snapshot.balance or self._fresh_balance()
+        self.balance = snapshot.balance or self._fresh_balance()
         keeps_on_device = self.store.keeps_on_device and not self.offloader
         self.checker = Checker(Rules.of(self.spec, self.parts, options.context), keeps_on_device)
         self.monitor = Monitor(self.parts, self.spec, snapshot.watch, options.check)
@@ -77,7 +77,7 @@ class Coordinator:
         self._free_frames()
         keys, ahead = self.prefetcher.snapshot()
         watch = self.monitor.watch
-        return Snapshot(held, keys, ahead, self.limit, watch, self.timeline, self.open_episodes)
+        return Snapshot(held, keys, ahead, self.balance, watch, self.timeline, self.open_episodes)
 
     def held_still(self, saving: threading.Lock) -> Snapshot:
         """For a save. While that lock is held, writes only wait, and reads wait for them."""
@@ -117,9 +117,9 @@ class Coordinator:
             return False
         if self.open_episodes and not self.open_episodes.keys().isdisjoint(write.rings.tolist()):
             return False
-        if self.limit is None:
+        if self.balance is None:
             return self.store.try_write(write)
-        may_add = self.limit.may_add(write.size, self.wake_others)
+        may_add = self.balance.may_add(write.size, self.wake_others)
         is_written = may_add and self.store.try_write(write)
         self._count(added=write.size * is_written)
         return is_written
@@ -129,7 +129,7 @@ class Coordinator:
         self._check_example(write)
         if isinstance(write, Steps):
             self.check_open()
-            self._admit(write.size if self.limit else 0)
+            self._admit(write.size if self.balance else 0)
             self._store_steps(write, ended_rings)
             return
         if isinstance(write, PriorityUpdate):
@@ -143,7 +143,7 @@ class Coordinator:
         per_row, room = steps.taken.sum(1), math.inf
         if not past_limit:
             self._admit(int(per_row[0]))
-            room = self.limit.room if self.limit else room
+            room = self.balance.room if self.balance else room
         rows = max(int(np.count_nonzero(np.cumsum(per_row) <= room)), 1)
         self._store_steps(steps := steps.sliced(slice(rows)))
         self.monitor.added(steps)
@@ -162,7 +162,7 @@ class Coordinator:
         self.prefetcher.drop_batches()
         self.store.call(writing.pop, length=length)
         self._free_frames()
-        self._count(sampled=int(mask.sum()) if self.limit else 0)
+        self._count(sampled=int(mask.sum()) if self.balance else 0)
         return steps, mask
 
     def _check_example(self, write: CheckedWrite) -> None:
@@ -178,8 +178,12 @@ class Coordinator:
         While nothing can be drawn the learner waits, so the actors must not.
         """
         self.store.check_room()
-        if self.limit and not self.limit.may_add(steps, self.wake_others) and self.store.can_draw():
-            raise self.limit.waiting_for("rows to be sampled")
+        if (
+            self.balance
+            and not self.balance.may_add(steps, self.wake_others)
+            and self.store.can_draw()
+        ):
+            raise self.balance.waiting_for("rows to be sampled")
 
     def _store_steps(self, steps: Steps, ended_rings: Collection[int] = ()) -> None:
         """For steps that were admitted. If the disk fills on the way, the error says where."""
@@ -196,7 +200,7 @@ class Coordinator:
                 note_stored(error, stored)
                 raise
             stored += block.rows or 0
-            self._count(added=block.size if self.limit else 0)
+            self._count(added=block.size if self.balance else 0)
 
     def _end_unless_continued(self, steps: Steps) -> None:
         """After a load, a ring's first step goes on with its episode only if it follows on."""
@@ -218,9 +222,9 @@ class Coordinator:
             self.store.write(EpisodeEnds(self.spec, where.reshape(self.parts.num_envs or ())))
 
     def _count(self, added: int = 0, sampled: int = 0) -> None:
-        if self.limit:
-            self.limit.added += added
-            self.limit.sampled += sampled
+        if self.balance:
+            self.balance.added += added
+            self.balance.sampled += sampled
             self.wake_others()
 
     def _fresh_balance(self) -> Balance | None:
@@ -240,13 +244,13 @@ class Coordinator:
         """
         self.check_open()
         rows = math.prod(shape := checks.batch_shape(batch_size, beta))
-        if self.limit and not self.limit.may_sample(rows, self.wake_others):
-            raise self.limit.waiting_for("steps to be added")
+        if self.balance and not self.balance.may_sample(rows, self.wake_others):
+            raise self.balance.waiting_for("steps to be added")
         draw = functools.partial(self._draw, shape, beta, given and self.store.bring(given), salt)
         batch = self.prefetcher.draw_now(draw) if given else self.prefetcher.next(shape, draw)
         if batch is None:
-            if self.limit:
-                raise self.limit.waiting_for("steps to be added")
+            if self.balance:
+                raise self.balance.waiting_for("steps to be added")
             return None
         self._count(sampled=rows)
         return then(batch, self.timeline.marked)

@@ -27,6 +27,11 @@ class Epoch(Iterator[Batch]):
         order, padding = rng.permutation(len(steps)), (0, -len(steps) % math.prod(shape))
         self._env = np.pad(steps.env[order], padding, constant_values=NOWHERE).reshape(-1, *shape)
         self._serial = np.pad(steps.serial[order], padding).reshape(-1, *shape)
+        if start > len(self._env):
+            raise ValueError(
+                f"start={start}, but this epoch has only {len(self._env)} batches. Count them from "
+                "the start of the epoch, and keep the batch size."
+            )
         self._gateway, self._timeline = gateway, steps.timeline
         self._numbers = self._left = range(start, len(self._env))
         self._ahead = collections.deque[Coming]()  # the first of those that are left

@@ -1,6 +1,6 @@
 """How a call reaches the coordinator: the lock, signals, waiting, and the rule for other processes.
 
-The coordinator never waits. It raises `MustWait`, and the call is tried again on the coordinator of
+The coordinator never waits for another call. It raises `MustWait`, and is tried again as it is at
 that later moment. So no thread is ever left holding one that a `load` has replaced.
 """
 
@@ -78,10 +78,10 @@ class Gateway(Generic[C]):
         """A small write, for which making signal handlers wait would cost more than the write.
 
         So they may interrupt the `attempt`, and even swap its coordinator. If that returns false,
-        the `action` runs as an ordinary call.
+        or the caller is inside `jit`, the `action` runs as an ordinary call.
         """
         with self.lock:
-            if not attempt(self.coordinator, write):
+            if not (current_trace() == self.trace and attempt(self.coordinator, write)):
                 self.run(lambda coordinator: action(coordinator, write), timeout)
 
     def run_long(self, begin: Callable[[C, threading.Lock], Callable[[], None]]) -> None:

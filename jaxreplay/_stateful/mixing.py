@@ -130,7 +130,7 @@ class Mix:
     def _give_back(self, drawn: dict[Hashable, Batch], mixed: Batch | None) -> None:
         """A rate limit counts only the rows that reach the learner."""
         for number, (name, member) in enumerate(self.members.items()):
-            if name in drawn and member._gateway.coordinator.limit:
+            if name in drawn and member._gateway.coordinator.options.limit:
                 used = np.sum(to_host(mixed.index.source) == number) if mixed else 0
                 unused = math.prod(drawn[name].index.shape) - int(used)
                 member._gateway.run(functools.partial(Coordinator.give_back, rows=unused))

@@ -24,7 +24,8 @@ Pickled: TypeAlias = dict[str, Any]
 _PLAIN_OPTIONS = "prefetch", "limit", "offload", "check", "may_overwrite"
 
 
-def pickled(snapshot: Snapshot, options: Options) -> Pickled:
+def pickled(snapshot: Snapshot, options: Options, writers: list[int]) -> Pickled:
+    """`writers` are the rings in which one may be inside an episode. A copy has no writers."""
     held, placement = snapshot.held, options.placement
     if not held.state.largest.is_fully_addressable:
         raise TypeError(
@@ -48,6 +49,7 @@ def pickled(snapshot: Snapshot, options: Options) -> Pickled:
         "limit_counts": snapshot.balance and snapshot.balance.counts,
         "watch": (snapshot.watch.told, snapshot.watch.rows),
         "open_episodes": dict(snapshot.open_episodes),
+        "writers": writers,
     }
 
 
@@ -80,6 +82,7 @@ def unpickled(saved: Pickled, options: Options) -> Snapshot:
         balance=Balance(options.limit, **saved["limit_counts"]) if options.limit else None,
         watch=Watch(*saved["watch"]),
         open_episodes=dict(saved["open_episodes"]),
+        rings_to_end=saved["writers"],
     )
 
 

@@ -34,6 +34,7 @@ from jaxreplay._stateful.rate_limit import Balance, RateLimit
 from jaxreplay._stateful.resuming import OpenEpisodes, Timeline, open_episodes
 from jaxreplay._stateful.snapshot import Held, Options, Snapshot, first_keys, restored
 from jaxreplay._util.messages import warn
+from jaxreplay._views.base import BROADCASTS
 
 
 def begin_save(
@@ -93,6 +94,7 @@ def opened(
 ) -> Snapshot:
     """For `open`, whose `keys` take the place of the saved ones. It makes no empty state first."""
     spec = rebuilding.spec_in(path, saved)
+    timeline = Timeline(checkpoint=_checksum(saved))
     saved = manifest.picked(path, saved, stack_index)
     is_given, buffer = buffer is not None, buffer or rebuilding.buffer_for(saved, spec)
     parts = engine_of(buffer).parts
@@ -103,14 +105,15 @@ def opened(
         path, saved | ({} if is_given else {"settings": about["settings"]}), about
     )
     jax.eval_shape(empty_state, buffer, spec.step)  # refuses parts that do not suit these steps
-    for sentence in (
-        parts.view.mistakes(spec.step).values() if parts.view and has_episodes(spec.step) else ()
-    ):
-        warn(sentence)
+    mistakes = parts.view.mistakes(spec.step) if parts.view and has_episodes(spec.step) else {}
+    for kind, sentence in mistakes.items():
+        fix = " As open takes no example, make a Stateful with such a one, and call its load."
+        warn(sentence + fix * (kind == BROADCASTS))
     held = restored(
         buffer, spec, options, functools.partial(saved_frames.source, path, saved, "open")
     )
-    new = _resumed(Snapshot.of(held, first_keys(0)), path, saved, options, continued)
+    new = Snapshot.of(held, first_keys(0))._replace(timeline=timeline)
+    new = _resumed(new, path, saved, options, continued)
     return new._replace(keys=keys, ahead=()) if keys else new
 
 

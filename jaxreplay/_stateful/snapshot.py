@@ -1,4 +1,4 @@
-"""A snapshot is all that a coordinator keeps. These are its sources, other than saved data."""
+"""A snapshot is all that a coordinator must keep. These are its sources, other than saved data."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from jaxreplay._diagnose.monitor import Watch
 from jaxreplay._offload.offloader import Offloader
 from jaxreplay._offload.placeholders import Offload
 from jaxreplay._ops.context import JaxContext
+from jaxreplay._ops.devices import to_host
 from jaxreplay._ops.dtypes import needs_x64
 from jaxreplay._ring import checks
 from jaxreplay._ring.settings import check_choice, check_part, settle_whole_numbers, whole_number
@@ -93,8 +94,7 @@ def first_keys(seed: int) -> list[int]:
 def empty(buffer: AnyBuffer, example: PyTree, options: Options, seed: int) -> Snapshot:
     keys, spec = first_keys(seed), spec_of(buffer, example)
     warn_of_view(engine_of(buffer).parts.view, spec)
-    offloader = Offloader(options.offload, buffer, spec) if options.offload else None
-    inner_buffer, inner_spec = offloader.inner(buffer) if offloader else (buffer, spec)
+    offloader, inner_buffer, inner_spec = _inner(buffer, spec, options)
     with options.placement.as_default():
         state = empty_state(inner_buffer, inner_spec.on_host())
     balance = Balance(options.limit) if options.limit else None
@@ -113,8 +113,7 @@ def restored(
 
     An `inner_buffer` that has served for the same buffer and steps needs no compiling.
     """
-    offloader = Offloader(options.offload, buffer, spec) if options.offload else None
-    new_buffer, inner_spec = offloader.inner(buffer) if offloader else (buffer, spec)
+    offloader, new_buffer, inner_spec = _inner(buffer, spec, options)
     inner_buffer = inner_buffer or new_buffer
     with options.placement.as_default():
         state = source(offloader).restore(PerShard(inner_buffer, ()), inner_spec.on_host())
@@ -145,7 +144,11 @@ def with_state(old: Snapshot, state: State, options: Options, writers: list[int]
             buffer, spec, options, lambda x: saved_frames.numbered(x, tables), inner_buffer
         )
     watch = (old.watch if is_alike else Watch()).with_new_steps()
-    return Snapshot(held, old.keys, (), None, watch, Timeline.at(state), {}, writers)
+    timeline, undecided = Timeline.at(state), old.open_episodes if is_alike else {}
+    if undecided:  # a state that was only edited since a load has the same open episodes
+        is_same = np.equal(*to_host((state.ring.clock.low, old.held.state.ring.clock.low)))
+        undecided = {ring: obs for ring, obs in undecided.items() if is_same[ring]}
+    return Snapshot(held, old.keys, (), None, watch, timeline, undecided, writers)
 
 
 def with_buffer(old: Snapshot, buffer: AnyBuffer, options: Options) -> Snapshot:
@@ -173,6 +176,15 @@ def with_buffer(old: Snapshot, buffer: AnyBuffer, options: Options) -> Snapshot:
         state = state._replace(sampler=jax.block_until_ready(sampler))
     held = held._replace(buffer=buffer, inner_buffer=inner_buffer, state=state)
     return old._replace(held=held, ahead=())
+
+
+def _inner(
+    buffer: AnyBuffer, spec: Spec, options: Options
+) -> tuple[Offloader | None, AnyBuffer, Spec]:
+    """A new offloader, if there is to be one, and the buffer and steps that the store then has."""
+    if options.offload is None:
+        return None, buffer, spec
+    return (offloader := Offloader(options.offload, buffer, spec)), *offloader.inner(buffer)
 
 
 @jax.jit

@@ -176,7 +176,12 @@ class Stateful:
         replay = cls(chosen, example, **options)
         given = replay._gateway.coordinator.options
         replay._change(dataclasses.replace(given, limit=None))  # no learner is there to let them in
-        replay.add_episodes(episodes)
+        try:
+            replay.add_episodes(episodes)
+        except (TypeError, ValueError) as error:
+            if "example" in str(error):
+                error.add_note("The first episode is the example. Episodes.map can change leaves.")
+            raise
         replay._change(dataclasses.replace(given, may_overwrite=buffer is not None))
         return replay
 
@@ -240,7 +245,8 @@ class Stateful:
         """Returns the live state, for the pure methods. Assign to it to restore one.
 
         The next write reuses its memory, so copy it to keep it. That also holds for a state that
-        you assign. Assigning ends the writers' open episodes. With `offload`, a state can be
+        you assign. Assigning ends the writers' open episodes. An earlier index names the step with
+        the same number in the new state, if that holds one. With `offload`, a state can be
         assigned, which reads all of it, but not read.
 
         Examples:
@@ -387,7 +393,7 @@ class Stateful:
 
         Rows pass through hindsight and the view, and have weight 1. The last batch is padded with
         masked rows of weight 0. The steps are fixed by this call, which reads the whole buffer;
-        one that leaves before its turn is masked too. Its `len` counts all its batches.
+        one that leaves before its turn is masked too. `len` counts the batches from `start` on.
 
         It obeys `Starts` and `delay`, ignores priorities and the rate limit, and leaves the key of
         `sample` alone. It works ahead if there is `prefetch`.
@@ -651,8 +657,8 @@ class Stateful:
         """Go on from a checkpoint, so that the same batches follow.
 
         What may differ from the saved buffer is as for `jaxreplay.load`, and so may `offload`.
-        With other settings than were saved, the batches drawn ahead are dropped. Writers' open
-        episodes end. If loading fails, all is left as it was.
+        With other settings than were saved, the batches drawn ahead are dropped. A writer's next
+        step always begins an episode. If loading fails, all is left as it was.
 
         Args:
             path: A folder that `save` or `jaxreplay.save` wrote.
@@ -688,8 +694,8 @@ class Stateful:
         if failed := _close(self._gateway, self._server, collects=True):
             raise RuntimeError(
                 f"The Stateful is closed, but the last steps of {failed} of its writers could not "
-                "be collected. Their processes do not answer, or the steps could not be stored. "
-                "All that is held can still be read and saved."
+                "be collected. Their processes do not answer, or the steps could not be stored; "
+                "a writer's own flush() says why. All that is held can still be read and saved."
             )
 
     def __enter__(self) -> Self:
@@ -701,7 +707,8 @@ class Stateful:
         _close(self._gateway, self._server, collects=True)  # the first error is the one to show
 
     def __getstate__(self) -> pickling.Pickled:
-        return self._gateway.run(lambda now: pickling.pickled(now.snapshot(), now.options))
+        writers = self._server.open_rings
+        return self._gateway.run(lambda x: pickling.pickled(x.snapshot(), x.options, writers()))
 
     def __setstate__(self, saved: pickling.Pickled) -> None:
         options = pickling.options_in(saved)

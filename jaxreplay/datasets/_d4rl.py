@@ -20,8 +20,12 @@ _LARGE, _SMALL = ("observations", "actions", "next_observations"), ("rewards", "
 def d4rl(path: Location) -> Episodes:
     """Returns the episodes of a D4RL file, always with `next_obs`.
 
-    They end at `terminals` or `timeouts`, and the last may just stop. The file's arrays are read
-    whole with the first episode, and then kept.
+    They end at `terminals` or `timeouts`, and the last may just stop. If `terminals` stays set over
+    several rows, each is an episode, and `diagnose` says so. The file's arrays are read whole with
+    the first episode, and then kept.
+
+    Give it the file itself. `qlearning_dataset` drops the row at each time limit with its flag, so
+    returns would run on into the next episode.
 
     Examples:
         >>> datasets.d4rl("hopper.hdf5")[0].next_obs.shape

@@ -18,7 +18,7 @@ _ARRAYS = "observation", "action", "reward", "discount"
 def drq(folder: Location) -> Episodes:
     """Returns the episodes that DrQ-v2 or ExORL saved, always with `next_obs`.
 
-    A `discount` of 0 in the last row is terminal. DrQ-v2's wrapper turns that 0 into 1, so all of
+    A step with a `discount` of 0 is terminal. DrQ-v2's wrapper turns that 0 into 1, so all of
     its episodes are truncated. Rewards are the recorded ones; ExORL computes each task's own from
     the `physics` array.
 
@@ -55,5 +55,6 @@ def _read(length: int, path: Path) -> Transition:
 
     obs, later = Unread(lambda: array("observation")), slice(1, None)
     next_obs = Unread(lambda: obs.array()[later].copy())
-    reward, is_terminal = array("reward")[later].ravel(), not array("discount")[-1].any()
-    return episode(obs[:-1], array("action")[later], reward, next_obs, is_terminal=is_terminal)
+    reward, terminated = array("reward")[later].ravel(), array("discount")[later].ravel() == 0
+    steps = episode(obs[:-1], array("action")[later], reward, next_obs, is_terminal=terminated[-1])
+    return steps._replace(terminated=terminated)

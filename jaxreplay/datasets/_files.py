@@ -68,7 +68,7 @@ def hdf5(path: Path) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def npz(path: Path) -> Iterator[Any]:
-    with reading(path), path.open("rb") as file, np.load(file) as arrays:
+    with reading(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         yield arrays
 
 
@@ -85,5 +85,5 @@ def check_rows(where: object, shapes: dict[str, tuple[int, ...]], rows: int) -> 
         if shape[:1] != (rows,):
             raise Unreadable(
                 f"In {where}, {name} has the shape {shape}, but there are {rows:,} rows. Every "
-                "array needs as many, so the file is damaged or of another format."
+                "array needs as many. If the file is sound, leave that one out, as with fields=."
             )

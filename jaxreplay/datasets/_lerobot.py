@@ -20,7 +20,15 @@ from jaxreplay._ring.types import Transition
 from jaxreplay.datasets._episodes import Episodes, episodes_of, lengths_by_reading
 from jaxreplay.datasets._files import Location, Unreadable, absolute, check_holds, inside, reading
 from jaxreplay.datasets._pictures import Camera, Look, images
-from jaxreplay.datasets._steps import Fields, Unread, chosen, episode, no_reward, with_next_obs
+from jaxreplay.datasets._steps import (
+    Fields,
+    Unread,
+    as_rewards,
+    chosen,
+    episode,
+    no_reward,
+    with_next_obs,
+)
 from jaxreplay.datasets._tables import Span, Tables
 
 _VERSIONS = "v2.0", "v2.1", "v3.0"
@@ -127,6 +135,8 @@ class _Dataset:
                 )
                 for row in self._records(path)
             }
+            if len(texts) < self.info.get("total_tasks", 0):
+                raise EOFError(f"it has {len(texts)} of {self.info['total_tasks']} tasks.")
             return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
 
     def read(self, number: int) -> Transition:
@@ -144,7 +154,7 @@ class _Dataset:
             else rows[name]
             for name in self.kinds
         }
-        reward = rows.get("next.reward", no_reward(place.length)).reshape(place.length)
+        reward = as_rewards(rows.get("next.reward", no_reward(place.length)))
         extras = {"task_index": rows["task_index"].ravel()} if "task_index" in rows else {}
         return episode(obs, rows[self.action], reward, extras=extras)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring.types import Transition
 from jaxreplay.datasets._episodes import Episodes, episodes_of
-from jaxreplay.datasets._files import Location, absolute, check_holds, check_rows, npz
+from jaxreplay.datasets._files import Location, Unreadable, absolute, check_holds, check_rows, npz
 from jaxreplay.datasets._steps import Unread, between_flags, episode, no_reward
 
 
@@ -26,6 +26,11 @@ def ogbench(path: Location) -> Episodes:
     path = absolute(path)
     with npz(path) as file:
         check_holds(path, file, ["observations", "actions", "terminals"], "Is it one of OGBench?")
+        if made := {"valids", "next_observations"}.intersection(file):
+            raise Unreadable(
+                f"{path} has {min(made)!r}, so it holds what OGBench's loader returned, whose rows "
+                "mean something else. Give the file as it was published."
+            )
         is_last = file["terminals"].ravel()
 
     def whole(name: str) -> HostArray:

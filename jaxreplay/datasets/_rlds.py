@@ -14,6 +14,7 @@ from jaxreplay._ring.types import Transition
 from jaxreplay.datasets._files import check_holds
 from jaxreplay.datasets._steps import (
     Fields,
+    as_rewards,
     chosen,
     episode,
     no_reward,
@@ -66,7 +67,7 @@ def _read(
     columns = _numbers_in(number, columns, fields)
     obs, action = columns["observation"], columns["action"]
     length = len(jax.tree.leaves(action)[0])
-    reward = columns.get("reward", no_reward(length)).reshape(length)
+    reward = as_rewards(columns.get("reward", no_reward(length)))
     is_terminal = np.any(columns.get("is_terminal", [False])[-1:])
     if last_is_step or (last_is_step is None and pays_only_at_the_end(reward)):
         return with_next_obs(episode(obs, action, reward, is_terminal=is_terminal))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring.names import Field, as_fields, named_leaves, only
 from jaxreplay._ring.types import PyTree, Transition
+from jaxreplay._util.messages import warn
 from jaxreplay.datasets._episodes import Episodes, unread
 from jaxreplay.datasets._steps import in_memory
 
@@ -58,8 +59,11 @@ def statistics(
     fields, shares = as_fields(fields), np.asarray(quantiles, np.float64)
     if not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"quantiles must lie between 0 and 1, got {quantiles}.")
-    if isinstance(episodes, Transition):
-        raise TypeError("statistics takes several episodes. For one, pass [episode].")
+    if isinstance(episodes, Transition) or not isinstance(episodes, Iterable):
+        raise TypeError(
+            f"statistics takes several episodes, got a {type(episodes).__name__}. For one, pass "
+            "[episode], and for a Stateful, replay.episodes(fields)."
+        )
     totals: dict[str, _Totals] = {}
     for number, steps in enumerate(
         unread(episodes) if isinstance(episodes, Episodes) else episodes
@@ -75,6 +79,8 @@ def statistics(
                 f"Episode {number} has steps of {shapes}, but the first has {expected}."
             )
         for name, leaf in leaves.items():
+            if np.isfinite(totals[name].mean).all() and not np.isfinite(leaf).all():
+                warn(f"{name} is not finite in episode {number}, so nor are its statistics.")
             totals[name].add(leaf)
     if not any(total.count for total in totals.values()):
         raise ValueError("statistics needs at least one step and one field, but there is none.")

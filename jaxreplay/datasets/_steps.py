@@ -66,8 +66,14 @@ def no_reward(length: int) -> HostArray:
     return np.zeros(length, np.float32)
 
 
+def as_rewards(column: HostArray) -> HostArray:
+    """Many files give them an axis of length 1."""
+    return column.ravel() if column.size == len(column) else column
+
+
 def pays_only_at_the_end(reward: HostArray) -> bool:
-    return bool(np.nan_to_num(reward[-1:]).any() and not reward[:-1].any())
+    """A penalty marks no success."""
+    return bool((reward[-1:] > 0).any() and not reward[:-1].any())
 
 
 def with_next_obs(steps: Transition) -> Transition:
@@ -99,14 +105,11 @@ def pruned(tree: PyTree) -> PyTree:
     return {key: pruned(part) for key, part in tree.items() if jax.tree.leaves(part)}
 
 
-def is_numbers(leaf: Any) -> bool:
-    return np.dtype(leaf.dtype if hasattr(leaf, "dtype") else type(leaf)).kind in "biufc"
+def is_numbers(array: Any) -> bool:
+    return array.dtype.kind in "biufc"
 
 
 def without_text(tree: PyTree) -> PyTree:
-    """A list is a leaf here, as that is how text comes."""
-    return pruned(
-        jax.tree.map(
-            lambda leaf: leaf if is_numbers(leaf) else None, tree, is_leaf=lambda x: type(x) is list
-        )
-    )
+    """Numbers as arrays. A list is one leaf, as JSON gives numbers so, and Minari text."""
+    arrays = jax.tree.map(np.asarray, tree, is_leaf=lambda part: type(part) is list)
+    return pruned(jax.tree.map(lambda leaf: leaf if is_numbers(leaf) else None, arrays))

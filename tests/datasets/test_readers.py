@@ -109,6 +109,8 @@ def test_libero_keeps_the_reward_of_its_last_row():
 def test_isaac_lab_has_no_rewards_and_nests_its_groups(observe):
     truth = [cut_off(x)._replace(reward=0 * x.reward, extras={}) for x in true_episodes(observe)]
     path = write_robomimic("isaac.hdf5", truth, without=["rewards", "next_obs"])
+    with pytest.importorskip("h5py").File(path, "a") as file:
+        file.create_group("data/demo_12").attrs["num_samples"] = 0
     assert_reads(datasets.robomimic(path, next_obs=True), without_final_obs(truth))
     if observe is not vectors:
         nested = {"policy": {"robot0_eef_pos": truth[0].obs["policy"]["robot0_eef_pos"]}}
@@ -156,6 +158,24 @@ def test_rlds_whose_last_step_is_real():
     sparse = list(map(succeeding, truth))
     assert_same(read(sparse, says_terminal=False), without_final_obs(sparse))
     assert not joined(read(sparse, last_is_step=False)).reward.any()
+
+
+def test_rlds_from_json_and_with_a_penalty_at_the_end():
+    steps = [
+        {"observation": {"x": [t, t]}, "action": {"arm": [0.5, t]}, "reward": [-float(t == 2)]}
+        for t in range(3)
+    ]
+    (episode,) = datasets.rlds([{"steps": steps}])
+    assert episode.next_obs["x"].tolist() == [[1, 1], [2, 2]] and episode.truncated[-1]
+    assert episode.action["arm"].tolist() == [[0.5, 0], [0.5, 1]] and episode.reward.shape == (2,)
+
+
+def test_robomimic_with_several_actions_and_rewards():
+    truth = [
+        cut_off(x)._replace(action={"arm": x.action, "grip": x.reward}, reward=x.action, extras={})
+        for x in true_episodes()
+    ]
+    assert_reads(datasets.robomimic(write_robomimic("a.hdf5", truth), next_obs=True), truth)
 
 
 @pytest.mark.slow
@@ -224,6 +244,12 @@ MISTAKES = {
     "has no 'obs'.*dataset_states_to_obs": lambda: datasets.robomimic(
         write_robomimic("a.hdf5", true_episodes(), without=["obs"])
     ),
+    "demo_1 of .* has no 'rewards'": lambda: datasets.robomimic(
+        write_robomimic("a.hdf5", [x := true_episodes()[0], x._replace(reward=None)])
+    ),
+    "what OGBench's loader returned": lambda: datasets.ogbench(
+        np.savez("a", observations=[0], actions=[0], terminals=[1], valids=[0]) or "a.npz"
+    ),
     "is a folder": lambda: datasets.ogbench("."),
     "has no .npz files": lambda: datasets.drq("."),
     "is not named as an episode is": lambda: datasets.drq(Path(FORMATS["ogbench"]()).parent),
@@ -290,5 +316,8 @@ def test_statistics_are_numpys():
             assert leaf.dtype == np.float64
             np.testing.assert_allclose(leaf, reduce(true.astype(float), axis=0), 1e-9)
     assert datasets.statistics(truth, "reward").quantiles.reward.shape == (0,)
+    truth[5].reward[1] = np.nan
+    with pytest.warns(UserWarning, match=r"step\.reward is not finite in episode 5"):
+        assert np.isnan(datasets.statistics(truth, "reward").mean.reward)
     with pytest.raises(ValueError, match="at least one step"):
         datasets.statistics([], "action")

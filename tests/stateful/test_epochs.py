@@ -139,7 +139,9 @@ def test_an_epoch_resumes_after_a_load_with_the_same_randomness(tmp_path):
     replay.save(tmp_path)
     later = jxr.Stateful.open(tmp_path, jxr.Buffer(100, 2, **parts), prefetch=2, check=False)
     rest = later.epoch(8, seed=3, start=2)
-    assert len(rest) == 3 and len(later.epoch(8, start=9)) == 0
+    assert len(rest) == 3 and len(later.epoch(8, start=5)) == 0
+    with pytest.raises(ValueError, match="start=6, but this epoch has only 5 batches"):
+        later.epoch(8, start=6)
     assert_same([batch[:1] + batch[2:] for batch in rest], whole[2:])
 
 

@@ -74,6 +74,28 @@ def test_each_ring_goes_on_or_ends_by_itself(kind, tmp_path):
     assert ended == ([True, True, False, True] if "no" in kind else [False, True, False, False])
 
 
+def test_a_state_that_is_edited_after_a_load_still_ends_its_episode(midway):
+    replay = jxr.Stateful.open(midway, RETURNS, check=False)
+    replay.state = RETURNS.rewrite(replay.state, replay.locate(0), {"action": 1})
+    replay.add(step(0.0, 100.0))
+    assert returns(replay) == [3, 3, 3, 2, 1]
+
+
+def test_a_pickle_ends_the_episode_of_a_writer():
+    with jxr.Stateful(RETURNS, step(0.0), check=False) as replay, replay.writer(0) as writer:
+        writer.add(step(0.0))
+        writer.flush()
+        copy = pickle.loads(pickle.dumps(replay))
+    copy.add(step(50.0))
+    assert [len(episode.reward) for episode in copy.episodes()] == [1, 1]
+
+
+def test_an_index_outlives_a_load_of_the_checkpoint_that_was_opened(midway):
+    index = (replay := jxr.Stateful.open(midway, RETURNS, check=False)).locate(np.arange(5))
+    replay.load(midway)
+    assert replay.read(index).mask.all()
+
+
 def test_an_opened_buffer_with_just_room_refuses_to_overwrite(tmp_path):
     buffer = jxr.Buffer(10)
     jxr.save(tmp_path, buffer, buffer.extend(buffer.init(0), np.arange(5)))

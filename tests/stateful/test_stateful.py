@@ -111,6 +111,9 @@ def test_a_refused_step_loses_nothing():
         replay.sample(jax.random.key(0), 8)
     with pytest.raises(TypeError, match="inside jit"):
         jax.jit(replay.add)(1)
+    replay.add(7)
+    with pytest.raises(TypeError, match="inside jit"):  # it would be stored once, while tracing
+        jax.jit(lambda: replay.add(1))()
     with pytest.raises(TypeError, match="inside jit"):
         jax.jit(lambda: replay.sample(1))()
     assert replay.sample(1).data.tolist() == [7]
