@@ -101,10 +101,8 @@ class _Place(NamedTuple):
 class _Dataset:
     def __init__(self, root: Path, fields: Fields, size: tuple[int, int] | None) -> None:
         self.root, self.info = root, _info(root)
-        self.features, self.has_own_files = (
-            self.info["features"],
-            self.info["codebase_version"] < "v3",
-        )
+        self.features = self.info["features"]
+        self.has_own_files = self.info["codebase_version"].startswith("v2")
         self.action = min(self.features.keys() & {"action", "actions"}, default="action")
         check_holds(root, self.features, [self.action], "Every step needs an action.")
         kinds = {name: feature["dtype"] for name, feature in self.features.items()}
@@ -128,16 +126,10 @@ class _Dataset:
         path = self.root / ("meta/tasks.jsonl" if self.has_own_files else "meta/tasks.parquet")
         if not (path.exists() or self.info.get("total_tasks")):
             return []
-        with reading(path):  # in 3.0, the column of the text has no fixed name
-            texts = {
-                row["task_index"]: next(
-                    x for x in (row.get("task"), *row.values()) if type(x) is str
-                )
-                for row in self._records(path)
-            }
-            if len(texts) < self.info.get("total_tasks", 0):
-                raise EOFError(f"it has {len(texts)} of {self.info['total_tasks']} tasks.")
-            return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
+        with reading(path):
+            texts = {row["task_index"]: _text_in(row) for row in self._records(path)}
+        _check_count(path, len(texts), self.info, "tasks")
+        return [texts.get(number, "") for number in range(max(texts, default=-1) + 1)]
 
     def read(self, number: int) -> Transition:
         place = self.episodes[number]
@@ -171,11 +163,7 @@ class _Dataset:
             records = self._records(path)
             with reading(path):
                 places += map(self._place, records)
-        if len(places) < (total := self.info.get("total_episodes", 1)) or not places:
-            raise Unreadable(
-                f"{listing} lists {len(places)} episodes, but meta/info.json says {total}. It is "
-                "cut short, or files are missing. Download it again, or correct total_episodes."
-            )
+        _check_count(listing, len(places), {"total_episodes": 1} | self.info, "episodes")
         return sorted((place for place in places if place.length), key=lambda place: place.number)
 
     def _place(self, record: dict[str, Any]) -> _Place:
@@ -257,6 +245,19 @@ def _info(root: Path) -> dict[str, Any]:
     return info
 
 
+def _check_count(path: Path, count: int, info: dict[str, Any], kind: str) -> None:
+    if count < (total := info.get(f"total_{kind}", 0)):
+        raise Unreadable(
+            f"{path} lists {count} {kind}, but meta/info.json says {total}. It is cut short, or "
+            f"files are missing. Download it again, or correct total_{kind}."
+        )
+
+
+def _text_in(task: dict[str, Any]) -> str:
+    """In 3.0, its column has no fixed name."""
+    return next(cell for cell in (task.get("task"), *task.values()) if type(cell) is str)
+
+
 def _look(feature: dict[str, Any], size: tuple[int, int] | None) -> Look:
     about = (feature.get("info") or {}) | (feature.get("video_info") or {})
     shape = feature.get("shape") or [3]
@@ -265,7 +266,7 @@ def _look(feature: dict[str, Any], size: tuple[int, int] | None) -> Look:
 
 
 def _in_millimetres(pixels: HostArray, about: dict[str, Any]) -> HostArray:
-    """In a video, LeRobot's depths are 12-bit codes, evenly spaced or so in their logarithm."""
+    """In a video, LeRobot's depths are 12-bit codes, on a linear or a logarithmic scale."""
     if pixels.dtype == np.float32 and about.get("depth_unit") == "m":
         return 1000 * pixels
     if "video.depth_min" not in about or pixels.dtype != np.uint16:
