@@ -34,7 +34,6 @@ from jaxreplay._stateful.rate_limit import Balance, RateLimit
 from jaxreplay._stateful.resuming import OpenEpisodes, Timeline, open_episodes
 from jaxreplay._stateful.snapshot import Held, Options, Snapshot, first_keys, restored
 from jaxreplay._util.messages import warn
-from jaxreplay._views.base import BROADCASTS
 
 
 def begin_save(
@@ -106,9 +105,8 @@ def opened(
     )
     jax.eval_shape(empty_state, buffer, spec.step)  # refuses parts that do not suit these steps
     mistakes = parts.view.mistakes(spec.step) if parts.view and has_episodes(spec.step) else {}
-    for kind, sentence in mistakes.items():
-        fix = " As open takes no example, make a Stateful with such a one, and call its load."
-        warn(sentence + fix * (kind == BROADCASTS))
+    for sentence in mistakes.values():
+        warn(sentence)
     held = restored(
         buffer, spec, options, functools.partial(saved_frames.source, path, saved, "open")
     )
