@@ -65,6 +65,7 @@ def test_against_the_model(name):
 @pytest.mark.recent
 @pytest.mark.devices
 @pytest.mark.filterwarnings("ignore::UserWarning")  # these steps have gaps
+@pytest.mark.exhaustive
 def test_on_a_sharded_buffer():
     settings = jxr.Buffer(24, 4, sampler=jxr.Prioritized(), starts=jxr.Starts(2))
     sharded = jxr.Sharded(settings, Mesh(jax.devices()[:2], "data"))

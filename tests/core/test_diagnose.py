@@ -76,6 +76,7 @@ def test_brax():
 @pytest.mark.parametrize(
     ("mode", "mistake"), slow([("NextStep", "filler"), ("SameStep", "reset")], most=1)
 )
+@pytest.mark.exhaustive
 def test_atari_with_lives(mode, mistake):
     recording = recordings.atari("breakout", mode, life_loss_info=True)
     check(recording, mistake, storage=jxr.Compact(4, episode_length=10))

@@ -154,6 +154,7 @@ def test_on_a_sharded_buffer():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_with_offload_prefetch_and_a_checkpoint(tmp_path):
     buffer = jxr.Buffer(32, 2, view=SEVERAL, storage=COMPACT, hindsight=hindsight())
     plain, offloaded, resumed = (

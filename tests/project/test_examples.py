@@ -1,6 +1,6 @@
 """Short, seeded learning runs, as a user would start them.
 
-CI runs one for priorities, one for hindsight, and one from a dataset that resumes.
+CI runs one in a compiled loop, and one from a dataset that resumes.
 """
 
 import json
@@ -97,6 +97,7 @@ def test_ddpg(run):
     assert run("ddpg", "--seeds 1 --epochs 10")[0] > -300  # random play scores about -1200
 
 
+@pytest.mark.exhaustive
 def test_bit_flip(run):
     plain, hindsight = run("bit_flip", "--epochs 5")
     assert plain <= 0.05 and hindsight >= 0.95

@@ -104,6 +104,7 @@ def test_the_same_batches_through_wraps_evictions_and_pops(tmp_path):
         )
     ),
 )
+@pytest.mark.exhaustive
 def test_combinations_of_parts(sampler, storage, tmp_path):
     """The frames do not depend on the sampler, so each view needs only one for each storage."""
     parts = {"sampler": SAMPLERS[sampler], "storage": STORAGES[storage], "hindsight": hindsight()}
