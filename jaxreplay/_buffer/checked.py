@@ -12,7 +12,7 @@ from jaxreplay._ops.dtypes import HostArray, is_key
 from jaxreplay._ring.index import Index
 from jaxreplay._ring.names import keys_of
 from jaxreplay._ring.spec import Spec
-from jaxreplay._ring.types import AnyArray, PyTree
+from jaxreplay._ring.types import AnyArray, PyTree, rows_of
 
 _ON_DEVICE_FACTOR = 8  # blocks that stay on their device are larger, as each costs a call to cut
 
@@ -79,7 +79,7 @@ class Steps(NamedTuple):
         return self._replace(arrays=[*leaves, self.where, self.priority, self.env])
 
     def sliced(self, rows: slice) -> "Steps":
-        return self._with_rows(jax.tree.map(lambda x: x[rows], self._per_row))
+        return self._with_rows(rows_of(self._per_row, rows))
 
     def blocks(self, most_bytes: int, most_rows: float = math.inf) -> Iterator["Steps"]:
         """An `add` is one block."""
@@ -159,7 +159,7 @@ def cut(tree: PyTree, most_bytes: int, most_rows: float = math.inf) -> Iterator[
     row_bytes = sum(math.prod(x.shape[1:]) * getattr(x.dtype, "itemsize", 4) for x in leaves)
     rows = block_rows(row_bytes, most_bytes, most_rows)
     for start in range(0, leaves[0].shape[0], rows):
-        yield jax.tree.map(lambda x, start=start: x[start : start + rows], tree)
+        yield rows_of(tree, slice(start, start + rows))
 
 
 def note_stored(error: BaseException, rows: int) -> None:

@@ -19,7 +19,7 @@ from jaxreplay._ring.index import Index
 from jaxreplay._ring.names import Field, as_fields, only
 from jaxreplay._ring.spec import Spec
 from jaxreplay._ring.state import State
-from jaxreplay._ring.types import Batch, PyTree, Transition, ends
+from jaxreplay._ring.types import Batch, Transition, ends, rows_of
 from jaxreplay._util.messages import shown
 from jaxreplay._views.base import View
 from jaxreplay._views.select import Select, as_view
@@ -133,18 +133,14 @@ def _episodes(blocks: Iterable[Batch], ring_ends: HostArray) -> Iterator[Transit
             yield _joined(begun)
         is_last = ends(batch.data["flags"], is_held.shape)
         is_last = is_last | np.isin(number * len(is_held) + np.arange(len(is_held)), ring_ends)
-        steps, is_last = _rows(batch.data["steps"], np.flatnonzero(is_held)), is_last[is_held]
+        steps, is_last = rows_of(batch.data["steps"], np.flatnonzero(is_held)), is_last[is_held]
         start = 0
         for stop in (np.flatnonzero(is_last) + 1).tolist():
-            begun.append(_rows(steps, slice(start, stop)))
+            begun.append(rows_of(steps, slice(start, stop)))
             yield _joined(begun)
             start = stop
         if start < len(is_last):
-            begun.append(_rows(steps, slice(start, None)))
-
-
-def _rows(steps: PyTree, rows: slice | HostArray) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[rows], steps)
+            begun.append(rows_of(steps, slice(start, None)))
 
 
 def _joined(pieces: list[Transition]) -> Transition:

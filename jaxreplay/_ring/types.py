@@ -146,6 +146,10 @@ def is_one_number(leaf: Any) -> bool:
     return hasattr(leaf, "shape") and math.prod(leaf.shape) == 1
 
 
+def rows_of(steps: PyTree, rows: Any) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[rows], steps)
+
+
 def has_episodes(example: PyTree) -> bool:
     return isinstance(example, Transition) and all(map(is_one_number, example[4:6]))
 

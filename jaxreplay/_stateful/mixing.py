@@ -53,13 +53,9 @@ class Mix:
         self.members = {name: members[name] for name in self.shares}
         self._placement = Placement.checked(None, None, output)
         # Members that were made with one seed would otherwise draw with the same random numbers.
-        first_key, *salts = (
-            np.random.default_rng(seed).integers(2**63, size=1 + len(members)).tolist()
-        )
-        self._keys, self._salts = (
-            itertools.count(first_key),
-            dict(zip(self.shares, salts, strict=True)),
-        )
+        numbers = np.random.default_rng(seed).integers(2**63, size=1 + len(members)).tolist()
+        self._keys = itertools.count(numbers[0])
+        self._salts = dict(zip(self.shares, numbers[1:], strict=True))
 
     def sample(
         self,
@@ -76,17 +72,14 @@ class Mix:
         shares = self.shares if shares is None else mixture.fixed_shares(self.members, shares)
         sizes = counts or [size * (share > 0) for share in shares.values()]
         deadline, drawn = deadline_after(timeout), dict[Hashable, Batch]()
+        gateway = next(iter(self.members.values()))._gateway  # any sets aside the caller's settings
         try:
-            for (name, member), rows in zip(self.members.items(), sizes, strict=True):
+            for name, rows in zip(self.members, sizes, strict=True):
                 if rows:
                     left = timeout and round(max(deadline - time.monotonic(), 0), 3)
-                    drawn[name] = member._sample(
-                        (*lead, rows), beta, Overrides(), left, self._salts[name]
-                    )
-            batch = member._gateway.unlocked(lambda: self._joined(drawn, counts, shares))
-        except BaseException as error:
-            if len(drawn) < np.count_nonzero(sizes):
-                error.add_note(f"That was the member {name!r} of the mix.")
+                    drawn[name] = self._draw(name, (*lead, rows), beta, left)
+            batch = gateway.unlocked(lambda: self._joined(drawn, counts, shares))
+        except BaseException:
             self._give_back(drawn, None)
             raise
         if counts is None:
@@ -111,6 +104,13 @@ class Mix:
     def source(self, index: Index) -> Array:
         """Returns each row's member, as its place among the sorted keys."""
         return mixture.source_of(index)
+
+    def _draw(self, name: Hashable, shape: Any, beta: Scalar | None, left: float | None) -> Batch:
+        try:
+            return self.members[name]._sample(shape, beta, Overrides(), left, self._salts[name])
+        except BaseException as error:
+            error.add_note(f"That was the member {name!r} of the mix.")
+            raise
 
     def _joined(
         self,

@@ -3,16 +3,19 @@
 It follows `d4rl/__init__.py`, `offline_env.py` and `scripts/generation` in Farama-Foundation/D4RL.
 """
 
-import functools
-from pathlib import Path
-
 import numpy as np
 
-from jaxreplay._ops.dtypes import HostArray
-from jaxreplay._ring.types import Transition
+from jaxreplay._ring.types import Transition, rows_of
 from jaxreplay.datasets._episodes import Episodes, episodes_of, lengths_by_reading
-from jaxreplay.datasets._files import Location, absolute, check_holds, check_rows, hdf5
-from jaxreplay.datasets._steps import Unread, between_flags, episode, rows_of, with_next_obs
+from jaxreplay.datasets._files import (
+    Location,
+    absolute,
+    check_holds,
+    check_rows,
+    hdf5,
+    unread_array,
+)
+from jaxreplay.datasets._steps import between_flags, episode, with_next_obs
 
 _LARGE, _SMALL = ("observations", "actions", "next_observations"), ("rewards", "terminals")
 
@@ -39,7 +42,7 @@ def d4rl(path: Location) -> Episodes:
         reward, terminal, timeout = (file[name][()].ravel() for name in (*_SMALL, "timeouts"))
         shapes = {name: file[name].shape for name in _LARGE if name in file}
     check_rows(path, shapes | {"terminals": terminal.shape, "timeouts": timeout.shape}, len(reward))
-    large = [Unread(functools.partial(_whole, path, x)) if x in shapes else None for x in _LARGE]
+    large = [unread_array(path, x) if x in shapes else None for x in _LARGE]
     spans = between_flags((terminal != 0) | (timeout != 0))
     if "next_observations" not in shapes:  # a lone row's reward would pass for a success
         spans = [rows for rows in spans if len(rows) > 1 or terminal[rows[-1]]]
@@ -51,8 +54,3 @@ def d4rl(path: Location) -> Episodes:
         return with_next_obs(steps) if next_obs is None else steps
 
     return episodes_of(read, lengths_by_reading(read, len(spans)))
-
-
-def _whole(path: Path, name: str) -> HostArray:
-    with hdf5(path) as file:
-        return file[name][()]

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxreplay._util.messages import require
+from jaxreplay.datasets._steps import Unread
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -64,6 +65,14 @@ def _explained(path: Path, error: Exception) -> Exception:
 def hdf5(path: Path) -> Iterator[Any]:
     with reading(path), require("h5py", "datasets").File(path, "r") as file:
         yield file
+
+
+def unread_array(path: Path, name: str) -> Unread:
+    def read() -> Any:
+        with hdf5(path) as file:
+            return file[name][()]
+
+    return Unread(read)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay._ring.settings import check_choice
-from jaxreplay._ring.types import Transition
+from jaxreplay._ring.types import Transition, rows_of
 from jaxreplay.datasets._files import check_holds
 from jaxreplay.datasets._steps import (
     Fields,
@@ -19,7 +19,6 @@ from jaxreplay.datasets._steps import (
     episode,
     no_reward,
     pays_only_at_the_end,
-    rows_of,
     with_next_obs,
     without_text,
 )

@@ -4,20 +4,25 @@ It follows `docs/datasets/overview.md` and `dataset_states_to_obs.py` in ARISE-I
 LIBERO's `scripts/create_dataset.py`, and Isaac Lab's `hdf5_dataset_file_handler.py`.
 """
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxreplay._ops.dtypes import HostArray
 from jaxreplay._ring.types import PyTree, Transition
 from jaxreplay.datasets._episodes import Episodes, episodes_of, lengths_by_reading
-from jaxreplay.datasets._files import Location, Unreadable, absolute, check_holds, check_rows, hdf5
+from jaxreplay.datasets._files import (
+    Location,
+    Unreadable,
+    absolute,
+    check_holds,
+    check_rows,
+    hdf5,
+    unread_array,
+)
 from jaxreplay.datasets._steps import (
     Fields,
-    Unread,
     as_rewards,
     chosen,
     episode,
@@ -104,9 +109,7 @@ def _demonstration(
     check_rows(where, shapes, length := len(small[others[0]]))
 
     def observations(kind: str) -> PyTree:
-        return jax.tree.map(
-            lambda name: Unread(functools.partial(_array, path, f"{group}/{kind}{name}")), wanted
-        )
+        return jax.tree.map(lambda name: unread_array(path, f"{group}/{kind}{name}"), wanted)
 
     steps = episode(
         observations("obs"),
@@ -116,8 +119,3 @@ def _demonstration(
         extras={"dones": small["dones"]} if "dones" in small else {},
     )
     return with_next_obs(steps) if next_obs and not has_own else steps
-
-
-def _array(path: Path, name: str) -> HostArray:
-    with hdf5(path) as file:
-        return file[name][()]

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jaxreplay._ops.dtypes import HostArray
-from jaxreplay._ring.names import Field, as_fields, matching, name_of
-from jaxreplay._ring.types import PyTree, Transition
+from jaxreplay._ring.names import Field, as_fields, only
+from jaxreplay._ring.types import PyTree, Transition, rows_of
 
 Fields: TypeAlias = Field | Iterable[Field] | None
 
@@ -35,10 +35,6 @@ class Unread:
 
 def in_memory(steps: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.array() if isinstance(leaf, Unread) else leaf, steps)
-
-
-def rows_of(steps: PyTree, rows: slice | HostArray) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[rows], steps)
 
 
 def between_flags(is_last: HostArray) -> list[range]:
@@ -92,10 +88,7 @@ def with_next_obs(steps: Transition) -> Transition:
 
 def chosen(obs: PyTree, fields: Fields) -> PyTree:
     """The observations that `fields` names. A dict loses the keys that hold none of them."""
-    if fields is None:
-        return obs
-    names = set().union(*(matching(obs, field, "fields") for field in as_fields(fields)))
-    return pruned(jax.tree.map_with_path(lambda at, x: x if name_of(at) in names else None, obs))
+    return obs if fields is None else pruned(only(obs, as_fields(fields), "fields") or {})
 
 
 def pruned(tree: PyTree) -> PyTree:
