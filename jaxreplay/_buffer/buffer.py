@@ -16,6 +16,8 @@ from jaxreplay._storage.dense import Dense
 from jaxreplay._views.base import View
 from jaxreplay._views.select import Views, as_view
 
+_MANY_RINGS = 256  # from here on, the adds cost more than reading pairs from two places
+
 
 @traced("sampler", "hindsight", "view", "storage")
 @dataclasses.dataclass(frozen=True)
@@ -94,13 +96,15 @@ class Buffer(Methods):
 def _(buffer: Buffer) -> Engine:
     whole_steps = buffer.view is None or buffer.view.reads_whole_steps
     whole_steps &= buffer.hindsight is None and not buffer.track_episodes
+    length = -(-buffer.capacity // (envs := buffer.num_envs or 1))
+    by_time = envs >= _MANY_RINGS and (buffer.view is None or sum(buffer.view.reach(length)) <= 1)
     parts = Parts(
         num_envs=buffer.num_envs,
-        length=-(-buffer.capacity // (buffer.num_envs or 1)),
+        length=length,
         sampler=buffer.sampler,
         hindsight=buffer.hindsight,
         view=buffer.view,
-        storage=buffer.storage or Dense(whole_steps, in_windows=buffer.view is not None),
+        storage=buffer.storage or Dense(whole_steps, buffer.view is not None, by_time),
         delay=buffer.delay,
         starts=buffer.starts or Starts(),
         track_episodes=buffer.track_episodes,

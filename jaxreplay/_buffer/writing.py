@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreplay._buffer import reading
 from jaxreplay._buffer.operation import Split, operation
 from jaxreplay._buffer.parts import Parts
-from jaxreplay._ops.arrays import NOWHERE, after, count, last_of_each, once
+from jaxreplay._ops.arrays import NOWHERE, after, last_of_each, once
 from jaxreplay._ops.dtypes import Counter
 from jaxreplay._ops.static import static
 from jaxreplay._ring import checks
@@ -117,9 +118,9 @@ def _add(
         priority = magnitude(priority)
         accepted = where & ~jnp.isnan(priority)
         seen = parts.peers.max(lax.cummax(jnp.max(jnp.where(accepted, priority, 0), axis=1)))
-        seen = jnp.maximum(seen, state.largest)
-        priority = jnp.where(accepted, priority, seen[:, None])
-        state = _tally(state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen[-1])
+        seen = jnp.broadcast_to(jnp.maximum(seen, state.largest)[:, None], where.shape)
+        priority = jnp.where(accepted, priority, seen)
+        state = _tally(parts, state, jnp.where(where & ~accepted, jnp.int32(_NONFINITE), 0), seen)
     else:
         priority = None
     if (evicted := parts.storage.evicted(storage, ring, time, rings)) is not None:
@@ -182,16 +183,17 @@ def update_priorities(
     held, accepted = parts.sampler.accepts(state.sampler, drawable, slot, index.goal)
     accepted &= real & finite
     fault = jnp.where(real, jnp.where(finite, jnp.where(held, 0, _STALE), _NONFINITE), 0)
-    slot, priority, fault = once(
+    priority = jnp.where(accepted, priority, 0)
+    slot, priority, fault, seen = once(
         jnp.where(accepted, slot, NOWHERE),
-        jnp.where(accepted, priority, 0),
+        priority,
         jnp.int32(fault),
+        jnp.maximum(priority, state.largest),
         after=state.sampler,
     )
     change = Update(slot, priority, index.goal)
     state = state._replace(sampler=parts.sampler.update(state.sampler, drawable, change))
-    largest = jnp.maximum(state.largest, parts.peers.max(jnp.max(priority)))
-    return _tally(state, fault, largest)
+    return _tally(parts, state, fault, seen)
 
 
 @operation(takes=Split.ROWS, gives=State)
@@ -221,6 +223,14 @@ def _with(state: State, drawable: Drawable) -> State:
     return state._replace(ring=drawable.ring, places=drawable.places, queue=drawable.queue)
 
 
-def _tally(state: State, fault: Array, largest: Array) -> State:
-    dropped = count(fault.reshape(1, -1) == jnp.int32([[_NONFINITE], [_STALE]]), 1)
-    return state._replace(dropped=state.dropped.plus(dropped), largest=largest)
+def _tally(parts: Parts, state: State, fault: Array, seen: Array) -> State:
+    """Count the faults, and keep the largest priority of those `seen`, all in one kernel."""
+
+    def merge(left: list[Array], right: list[Array]) -> list[Array]:
+        return [left[0] + right[0], left[1] + right[1], jnp.maximum(left[2], right[2])]
+
+    rows = [jnp.int32(fault == _NONFINITE), jnp.int32(fault == _STALE), lax.stop_gradient(seen)]
+    zeros = [np.zeros((), x.dtype) for x in rows]
+    nonfinite, stale, largest = lax.reduce(rows, zeros, merge, range(fault.ndim))
+    dropped = state.dropped.plus(jnp.where(jnp.arange(2) == 0, nonfinite, stale))
+    return state._replace(dropped=dropped, largest=parts.peers.max(largest))

@@ -14,7 +14,7 @@ from jaxreplay._ops.dtypes import HostArray, PyTree
 
 NOWHERE = -1  # the index of a row that must not be written
 
-_FOR_ONE_THREAD = 2**18  # bytes
+_FOR_ONE_THREAD = 2**16  # bytes
 
 Where = Array | tuple[Array, ...]
 
@@ -180,11 +180,14 @@ on_one_thread.defjvp(lambda rows, dots: (on_one_thread(*rows), *dots))
 
 @custom_vmap
 def _unsplit(rows: Array) -> Array:
-    if rows.size * rows.dtype.itemsize > _FOR_ONE_THREAD:
+    if not 0 < rows.size * rows.dtype.itemsize <= _FOR_ONE_THREAD:
         return rows
     *lead, width = rows.shape
     wider = lax.broadcasted_iota(rows.dtype, (*lead, width + 1), len(lead))
-    return lax.dynamic_update_slice(wider, rows, (0,) * rows.ndim)[..., :width]
+    wider = lax.dynamic_update_slice(wider, rows, (0,) * rows.ndim)
+    # Nothing merges with a scatter. Without one, XLA undoes all this for rows that feed a network.
+    spare = tuple(jnp.int32(x) for x in (*[0] * len(lead), width))
+    return put(wider, spare, 0)[..., :width]
 
 
 @_unsplit.def_vmap

@@ -110,6 +110,10 @@ def from_bits(words: Array, dtype: DType) -> Array:
     if jnp.issubdtype(dtype, jnp.complexfloating):
         parts = from_bits(words, jnp.finfo(dtype).dtype)
         return lax.complex(parts[..., 0], parts[..., 1])
+    if (size := words.dtype.itemsize) < np.dtype(dtype).itemsize:
+        # XLA would join the pieces by a reduction, which on CPU takes many times as long.
+        pieces = jnp.unstack(words.astype(_unsigned(dtype)), axis=-1)
+        words = sum((x << 8 * size * n for n, x in enumerate(pieces[1:], 1)), pieces[0])
     return words if words.dtype == dtype else lax.bitcast_convert_type(words, dtype)
 
 

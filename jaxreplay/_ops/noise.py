@@ -38,12 +38,17 @@ def _high_product(a: Array, b: Array) -> Array:
     return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 
 
+def fraction(bits: Array) -> Array:
+    """Strictly between 0 and 1."""
+    return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
 @jax.jit
-def _scaled(high: Array, low: Array, bound: Array) -> Array:
+def scaled(high: Array, low: Array, bound: Array | int) -> Array:
     """`bound` times a fraction of 64 bits, rounded down."""
     bound = jnp.broadcast_to(bound, high.shape).astype(jnp.uint32)
-    fraction = high * bound
-    carry = fraction + _high_product(low, bound) < fraction
+    rest = high * bound
+    carry = rest + _high_product(low, bound) < rest
     return (_high_product(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
 
@@ -90,12 +95,11 @@ class Noise(NamedTuple):
         return threefry(self.key, *jnp.broadcast_arrays(streams, self.row))
 
     def uniform(self, *shape: int) -> Array:
-        """Strictly between 0 and 1."""
-        return ((self.bits(*shape) >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+        return fraction(self.bits(*shape))
 
     def below(self, bound: Array | int) -> Array:
         """Integers in [0, bound), or 0 for a bound of 0. With 64 bits the bias is below 2^-32."""
-        return _scaled(self.bits(), self.bits(), bound)
+        return scaled(self.bits(), self.bits(), bound)
 
     def geometric(self, most: Array, ratio: Array) -> Array:
         """Integers k in [0, most], with a chance in proportion to `ratio**k`, for a ratio to 1."""

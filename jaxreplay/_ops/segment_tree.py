@@ -65,10 +65,16 @@ class SegmentTree(NamedTuple):
     def get(self, leaf: Array) -> Array:
         return take(self.bottom, leaf)
 
-    def set(self, *changes: tuple[Array, Array | float], largest: bool = False) -> "SegmentTree":
+    def set(
+        self,
+        *changes: tuple[Array, Array | float],
+        largest: bool = False,
+        near: Array | None = None,
+    ) -> "SegmentTree":
         """Apply `(leaves, masses)` changes in turn, skipping negative leaves.
 
-        Leaves within one change are distinct, unless the `largest` mass is to win.
+        Leaves within one change are distinct, unless the `largest` mass is to win. If the caller
+        knows fewer leaves `near` them, one in every row that changes, only those are repaired.
         """
         bottom, kept = self.bottom, self.shape.value.kept
         for leaf, mass in changes:
@@ -77,17 +83,35 @@ class SegmentTree(NamedTuple):
             return self._replace(bottom=bottom)
 
         # Parents are recomputed, never adjusted by a difference, so rounding cannot build up.
-        touched = jnp.concatenate([jnp.maximum(leaf, 0).ravel() for leaf, _ in changes])
-        parent = touched >> _BITS
-        at = sum(kept[:-1]) * WIDTH + parent
-        inner = put(self.inner, at, self._combine(_row(bottom, parent)))
+        touched = jnp.concatenate([leaf.ravel() for leaf, _ in changes])
+        if near is not None and near.size < touched.size:
+            touched = near.ravel()
+        parent, on_gpu = jnp.maximum(touched, 0) >> _BITS, self._two_at_once if kept[1:] else None
+        inner = platform.choose(self.inner, bottom, parent, default=self._one_by_one, gpu=on_gpu)
+        return self._replace(inner=inner, bottom=bottom)
 
-        def repair(done: Array | int, inner: Array) -> Array:
-            level, node = len(kept) - 2 - done, parent >> (done + 1) * _BITS
+    def _one_by_one(self, inner: Array, bottom: Array, parent: Array) -> Array:
+        at = sum(self.shape.value.kept[:-1]) * WIDTH + parent
+        return self._upwards(put(inner, at, self._combine(_row(bottom, parent))), parent, 1)
+
+    def _two_at_once(self, inner: Array, bottom: Array, parent: Array) -> Array:
+        """For a GPU, where reading many leaves costs less than another launch."""
+        kept, above = self.shape.value.kept, parent >> _BITS
+        nodes = self._combine(take(bottom.reshape(-1, WIDTH, WIDTH), above))
+        own = jnp.take_along_axis(nodes, parent[:, None] & WIDTH - 1, 1, mode="clip")[:, 0]
+        at = jnp.stack([sum(kept[:-1]) * WIDTH + parent, sum(kept[:-2]) * WIDTH + above])
+        return self._upwards(put(inner, at, jnp.stack([own, self._combine(nodes)])), parent, 2)
+
+    def _upwards(self, inner: Array, parent: Array, done: int) -> Array:
+        """Repair the kept levels above the lowest that are `done`."""
+        kept = self.shape.value.kept
+
+        def repair(turn: Array | int, inner: Array) -> Array:
+            level, node = len(kept) - 1 - done - turn, parent >> (done + turn) * _BITS
             combined = self._combine(_row(inner, _first_row(kept, level + 1) + node))
             return put(inner, _first_row(kept, level) * WIDTH + node, combined)
 
-        return self._replace(inner=_loop(len(kept) - 1, repair, inner), bottom=bottom)
+        return _loop(len(kept) - done, repair, inner)
 
     def find(self, low: Array, span: Array, uniform: Array) -> tuple[Array, Array]:
         """Draw a leaf from each interval [low, low + span) of cumulative mass, with its mass.
@@ -95,8 +119,7 @@ class SegmentTree(NamedTuple):
         One float32 cannot tell millions of leaves apart, so each level places a fresh point,
         from `uniform` `[depth, batch]`, in the part of the interval that its node covers.
         """
-        uniform, kept = after(uniform), self.shape.value.kept
-        top = self._top()
+        kept, top = self.shape.value.kept, self._top()
         # Under shard_map, a loop's first value must already differ between devices. Running the
         # first level before the loops sees to that.
         masses = jnp.broadcast_to(top[0], (len(low), WIDTH))
@@ -132,13 +155,25 @@ class SegmentTree(NamedTuple):
         return levels
 
     def _combine(self, children: Array) -> Array:
-        kind = self.shape.value.kind
-        if kind == "min":
-            children = jnp.where(children > 0, children, jnp.inf)
-        # A fixed order of additions gives the same bits however the tree was built.
-        while children.shape[-1] > 1:
-            children = _COMBINE[kind](*jnp.split(children, 2, -1))
-        return children[..., 0]
+        return _combined(self.shape.value.kind, children)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # traced once for each shape
+def _combined(kind: str, children: Array) -> Array:
+    """A fixed order of additions gives the same bits however, and wherever, the tree was built."""
+
+    def halving(parts: list[Array]) -> Array:
+        while half := len(parts) // 2:
+            parts = list(map(_COMBINE[kind], parts[:half], parts[half:]))
+        (nodes,) = parts
+        return nodes[..., 0] if nodes.shape[-1] == 1 else halving(jnp.split(nodes, 2, -1))
+
+    if kind == "min":
+        children = jnp.where(children > 0, children, jnp.inf)
+    # Only if all columns are taken out at once does a GPU combine them in one kernel.
+    return platform.choose(
+        children, default=lambda x: halving([x]), gpu=lambda x: halving(jnp.split(x, WIDTH, -1))
+    )
 
 
 def _rows(nodes: int) -> int:

@@ -70,12 +70,18 @@ class Table(NamedTuple):
         return cls(jnp.zeros((lines, TILE), row.dtype), static(_Layout(likes, width, block)))
 
     def read(self, index: Array) -> list[Array]:
-        rows, likes = self.get(index), self.layout.value.leaves
-        if not rows.shape[-1]:
-            return [jnp.zeros(index.shape + likes[0].shape, likes[0].dtype)]
-        if self.lines.ndim == 3:
-            return [from_bits(rows.reshape(index.shape + likes[0].shape), likes[0].dtype)]
-        return decode(rows, likes)
+        return self._decode(self.get(index))
+
+    def first(self, *shape: int) -> list[Array]:
+        """The first rows, in this shape. XLA merges these slices into a later choice of rows.
+
+        `read` is a gather, and XLA would compute all of that before it picked the rows.
+        """
+        _, width, block = self.layout.value
+        if not width:
+            return self._decode(jnp.zeros((*shape, 0)))
+        rows = self.lines.reshape(-1, block)[:, : block // width * width].reshape(-1, width)
+        return self._decode(rows[: math.prod(shape)].reshape(*shape, width))
 
     def write(self, index: Array, leaves: Sequence[Array]) -> "Table":
         return self.set(index, self.encode(leaves))
@@ -111,6 +117,14 @@ class Table(NamedTuple):
             return (index,)
         _, width, block = self.layout.value
         return _cell(index, lane, width, block)
+
+    def _decode(self, rows: Array) -> list[Array]:
+        lead, likes = rows.shape[:-1], self.layout.value.leaves
+        if not rows.shape[-1]:
+            return [jnp.zeros(lead + likes[0].shape, likes[0].dtype)]
+        if self.lines.ndim == 3:
+            return [from_bits(rows.reshape(lead + likes[0].shape), likes[0].dtype)]
+        return decode(rows, likes)
 
 
 def _put_windows(width: int, block: int, lines: Array, index: Array, rows: Array) -> Array:

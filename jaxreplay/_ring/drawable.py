@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay._ops.arrays import NOWHERE, take
 from jaxreplay._ops.search import split_rank
@@ -95,6 +96,16 @@ class Drawable(NamedTuple):
             return self, slots
         entered = self.among(slots)
         return self._replace(queue=self.queue.add(self.ring, slots, entered, rings)), entered
+
+    def along(self, change: Change, gap: int) -> Array:
+        """Slots at most `gap` apart, along all that changed: its steps, and those that entered."""
+        ring, rings, time = self.ring, change.write.rings, len(change.write.slot)
+        ages = np.r_[:time:gap, time - 1]
+        ages = np.union1d(ages, ages + self.lag).astype(np.int32)[:, None]
+        first, head = rings.of(ring.envs)[None] * ring.length, rings.of(ring.head)[None]
+        # A run that wraps has two more ends, at the ring's first slot and its last.
+        slots = [first + (head - 1 - ages) % ring.length, first, first + ring.length - 1]
+        return jnp.concatenate(slots if change.evicted is None else [*slots, change.evicted])
 
     def end_episodes(self, ended: Array) -> "Drawable":
         places = self.places and self.places.end_episodes(ended)

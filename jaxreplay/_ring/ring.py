@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxreplay._ops.arrays import NOWHERE, after, count, put, running_count, take
@@ -127,7 +128,7 @@ class Ring(NamedTuple):
     def by_age(self, age: Array, rings: Chosen = ALL) -> Array:
         """The slots with the ages `[n, envs]`, or NOWHERE where no step is held."""
         env, head, size = (rings.of(x)[None] for x in (self.envs, self.head, self.size))
-        slot = env * self.length + (head - 1 - age) % self.length
+        slot = jnp.where(age < head, env, env + 1) * self.length + head - 1 - age
         return jnp.where((age >= 0) & (age < size), slot, NOWHERE)
 
     def nth(self, rank: Array) -> Array:
@@ -168,19 +169,20 @@ class Ring(NamedTuple):
 
         If the caller knows that it `takes_all`, they need not be counted.
         """
-        # Both uses of `head` below change no value, since a head is never negative.
         # XLA would count a long constant mask while compiling, which can take half a minute on a
-        # GPU. A mask that depends on the head is not constant.
+        # GPU. A mask that depends on the head, which is never negative, is not constant.
         if len(taken) > 1:
             taken &= rings.of(self.head)[None] >= 0
-        # Every write's position comes from `added`, so this zero makes all writes wait.
         if takes_all:
             added = jnp.full_like(self.head, len(taken))
             through = jnp.arange(1, len(taken) + 1, dtype=jnp.int32)[:, None]
         else:
             added = rings.into(jnp.zeros_like(self.head), count(taken, 0))
             through = running_count(taken)
-        added += jnp.minimum(after(self.head, incoming), 0)
+        # Every write's position comes from `added`, so these zeros make all writes wait. They come
+        # from an array that XLA cannot simplify, since a GPU then moves all counts in one kernel.
+        countdown = np.arange(len(self.head), dtype=np.int32)[::-1]
+        added += jnp.minimum(after(jnp.asarray(countdown), incoming), 0)
         ring = self._replace(
             head=(self.head + added) % self.length,
             size=jnp.minimum(self.size + added, self.length),

@@ -157,7 +157,8 @@ class GoalRanking(Sampler):
 
     def draw(self, state: _State, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
         ring, total, low = drawable.ring, state.tree.root, jnp.zeros(noise.row.shape, jnp.float32)
-        first, mass = state.tree.find(low, jnp.float32(jnp.inf), noise.uniform(state.tree.depth))
+        uniform = after(noise.uniform(state.tree.depth))
+        first, mass = state.tree.find(low, jnp.float32(jnp.inf), uniform)
         length, initial = self._length(ring, first), take(state.initial_error, first)
 
         by_step = self._steps(state.step_mass, ring, first, length, self._pair_mass(initial))

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._ops.arrays import NOWHERE, after, as_divisor, put, put_largest, take
-from jaxreplay._ops.noise import Noise
-from jaxreplay._ops.segment_tree import SegmentTree
+from jaxreplay._ops.noise import Noise, fraction, scaled
+from jaxreplay._ops.segment_tree import WIDTH, SegmentTree
 from jaxreplay._ring.drawable import Change, Drawable
 from jaxreplay._ring.saved import Saved
 from jaxreplay._ring.settings import check_choice, check_range, traced
@@ -41,7 +41,14 @@ class Masses(NamedTuple):
             return self.sums.get(slot)
         return jnp.where(drawable.among(slot) < 0, take(self.waiting, slot), self.sums.get(slot))
 
-    def add(self, slot: Array, mass: Array, entered: Array, evicted: Array | None) -> "Masses":
+    def add(
+        self,
+        slot: Array,
+        mass: Array,
+        entered: Array,
+        evicted: Array | None = None,
+        near: Array | None = None,
+    ) -> "Masses":
         """Give new steps their mass. Only the steps that have `entered` count in the sums."""
         gone: list[tuple[Array, Array | float]] = [] if evicted is None else [(evicted, 0.0)]
         held = in_sums = [(slot, mass), *gone]
@@ -50,9 +57,9 @@ class Masses(NamedTuple):
             waiting = put(waiting, slot, mass)
             in_sums = [(slot, 0.0), *gone, (entered, take(waiting, entered))]
         return Masses(
-            self.sums.set(*in_sums),
-            self.mins and self.mins.set(*in_sums),
-            self.maxes and self.maxes.set(*held),
+            self.sums.set(*in_sums, near=near),
+            self.mins and self.mins.set(*in_sums, near=near),
+            self.maxes and self.maxes.set(*held, near=near),
             waiting,
         )
 
@@ -123,19 +130,21 @@ class Prioritized(Sampler):
             mass = jnp.where(mass > 0, mass, self._mass(jnp.float32(1)))
         else:
             mass = self._mass(change.largest)
-        return state.add(change.write.slot, mass, change.entered, change.evicted)
+        near = drawable.along(change, WIDTH)
+        return state.add(change.write.slot, mass, change.entered, change.evicted, near)
 
     def draw(self, state: Masses, drawable: Drawable, noise: Noise, beta: Scalar | None) -> Draw:
         total, rows = state.sums.root, len(noise.row)
         low, span = jnp.zeros(rows, jnp.float32), jnp.float32(jnp.inf)
+        depth = state.sums.depth
+        bits = after(noise.bits(depth + 2 if self.stratified else depth))  # all in one kernel
         if self.stratified:
             # Each row draws from its own slice of the mass. A random rotation gives every row the
             # same chance of every slice, and a fixed scramble keeps neighbouring rows far apart.
             scramble = np.random.RandomState(0).permutation(rows).astype(np.int32)
-            rotation = after(noise.of_rows(noise.row[0]).below(rows))
-            span = total / rows
+            rotation, span = scaled(bits[0, 0], bits[1, 0], rows), total / rows
             low = ((scramble + rotation) % rows).astype(jnp.float32) * span
-        slot, mass = state.sums.find(low, span, noise.uniform(state.sums.depth))
+        slot, mass = state.sums.find(low, span, fraction(bits[-depth:]))
         if self.normalize == "none":
             reference = base.mean_mass(total, drawable.counts.sum(), drawable.peers)
         else:
@@ -159,7 +168,7 @@ class Prioritized(Sampler):
         slots = drawable.ring.slots
         held = jnp.where(drawable.ring.older(slots) >= 0, slots, NOWHERE)
         mass = self._mass(old.priorities(state, drawable, slots))
-        return state.add(held, mass, drawable.among(held), None)
+        return state.add(held, mass, drawable.among(held))
 
     def masses(self, state: Masses) -> Array:
         return state.sums.leaves
@@ -176,7 +185,7 @@ class Prioritized(Sampler):
         table = Saved.per_step(
             drawable.ring,
             lambda slot: {"mass": state.get(drawable, slot)},
-            lambda slot, columns: state.add(slot, columns["mass"], drawable.among(slot), None),
+            lambda slot, columns: state.add(slot, columns["mass"], drawable.among(slot)),
         )
         return {"priorities": table}
 

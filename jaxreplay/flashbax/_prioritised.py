@@ -113,7 +113,10 @@ def _sample(
     batch = buffer.sample(state, key, rows, view=view_of(span))
     # Agents divide by it, so a row that was drawn too early gets a harmless 1.
     chance = jnp.where(batch.probability > 0, batch.probability, 1)
-    experience = axes.shaped(batch.data, batch.mask)
+    mask = batch.mask
+    if buffer.delay:  # only complete items are drawn, and a mask of whole rows is cheaper to apply
+        mask = jnp.broadcast_to(batch.index.env[:, None] >= 0, mask.shape)
+    experience = axes.shaped(batch.data, mask)
     return PrioritisedTrajectoryBufferSample(experience, batch.index, chance)
 
 

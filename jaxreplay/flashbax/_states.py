@@ -17,11 +17,11 @@ import numpy as np
 import jaxreplay as jxr
 from jaxreplay._diagnose.find_copies import EXPERIENCE_SCOPE
 from jaxreplay._ops.compat import current_trace
-from jaxreplay._ops.dtypes import Counter, Structure, from_bits
-from jaxreplay._ops.table import Table, decode
+from jaxreplay._ops.dtypes import Counter, Structure
 from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.ring import Ring
 from jaxreplay._ring.types import Array, PyTree
+from jaxreplay._storage.dense import Dense
 from jaxreplay.flashbax._records import Experience, Record
 
 FIELDS = "experience", "current_index", "is_full"
@@ -366,26 +366,7 @@ def for_each_of_stack(state: jxr.State, function: Callable[..., Any]) -> Callabl
 
 
 def _read(state: jxr.State) -> PyTree:
-    layout, leaves = state.storage.layout.value, dict[str, Array]()
-    for table, names in zip(state.storage.tables, layout.groups, strict=True):
-        leaves.update(zip(names, _all_rows(table, *rings_of(state)), strict=True))
-    steps = jax.tree.unflatten(layout.structure, [leaves[name] for name in layout.names])
-    return state.layout.value.spec.unpack(steps)
-
-
-def _all_rows(table: Table, envs: int, length: int) -> list[Array]:
-    """Reads with slices, which XLA merges into a later `[env, time]`, so only those rows are read.
-
-    `Table.read` is a gather, and XLA would compute all of that before it picked the rows.
-    """
-    likes, width, block = table.layout.value
-    if not width:
-        return [jnp.zeros((envs, length, *like.shape), like.dtype) for like in likes]
-    rows = table.lines.reshape(-1, block)[:, : block // width * width].reshape(-1, width)
-    rows = rows[: envs * length].reshape(envs, length, width)
-    if table.lines.ndim == 3:
-        return [from_bits(rows.reshape(envs, length, *likes[0].shape), likes[0].dtype)]
-    return decode(rows, likes)
+    return state.layout.value.spec.unpack(Dense().everything(state.storage, state.ring))
 
 
 def _replace(buffer: jxr.Buffer, state: jxr.State, fields: dict[str, Any]) -> jxr.State:

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jxr
-from jaxreplay._ops.arrays import zero_unless
+from jaxreplay._buffer.operation import engine_of
+from jaxreplay._buffer.reading import stored
+from jaxreplay._ops.arrays import once, take, zero_unless
 from jaxreplay._ops.noise import Noise
 from jaxreplay._ring import checks
 from jaxreplay._ring.names import named_leaves
@@ -18,7 +20,7 @@ from jaxreplay._ring.types import Array, PyTree
 from jaxreplay._util.messages import warn
 from jaxreplay.flashbax import _states
 from jaxreplay.flashbax._records import ExperiencePair, TrajectoryBufferSample
-from jaxreplay.flashbax._settings import checked_span, view_of, whole_number
+from jaxreplay.flashbax._settings import checked_span, whole_number
 from jaxreplay.flashbax._states import rings_of, stack_of, swapped
 
 
@@ -46,11 +48,11 @@ class Axes(NamedTuple):
     def by_time(self, state: jxr.State, batch: PyTree) -> PyTree:
         """`[time, envs, ...]`, with each step broadcast to the example's shape."""
         sizes, lead = self._sizes(state, batch), self.batched + self.timed
-        stored = named_leaves(state.layout.value.spec.step, "batch")
+        known = named_leaves(state.layout.value.spec.step, "batch")
 
         def fitted(name: str, leaf: Array) -> Array:
             given = jnp.shape(leaf)[lead:]
-            wanted = stored[name].shape if name in stored else given  # `extend` names a stray leaf
+            wanted = known[name].shape if name in known else given  # `extend` names a stray leaf
             padded = (1,) * (len(wanted) - len(given)) + given
             if len(given) > len(wanted) or any(
                 size not in (1, full) for size, full in zip(padded, wanted, strict=True)
@@ -153,9 +155,12 @@ def sample(
 def _sample(
     buffer: jxr.Buffer, axes: Axes, state: jxr.State, key: Array, rows: int, span: int, period: int
 ) -> TrajectoryBufferSample[Any]:
-    env, start = _draw(key, state.ring.size.min(), rings_of(state)[0], rows, span, period)
-    batch = buffer.read(state, buffer.locate(state, start, env), view=view_of(span))
-    return TrajectoryBufferSample(axes.shaped(batch.data, batch.mask))
+    (parts := engine_of(buffer).parts).check(state)
+    ring, held = state.ring, state.ring.size.min()
+    env, place = _draw(key, held, len(ring.size), rows, span, period)
+    # Without `once`, XLA would draw each slot again for every leaf.
+    slot, place = once(ring.slot(env, take(ring.size, env) - 1 - place), place)
+    return TrajectoryBufferSample(axes.shaped(stored(parts, state, slot), place < held))
 
 
 def _sample_plain(
@@ -169,11 +174,9 @@ def _sample_plain(
     period: int,
 ) -> TrajectoryBufferSample[Any]:
     oldest, held = _states.extent(state, length)
-    env, start = _draw(key, held, envs, rows, span, period)
-    if span > 1:
-        env, start = env[:, None], start[:, None] + jnp.arange(span, dtype=jnp.int32)[None]
-    steps = _states.take(state.experience, env, (oldest + start) % length)
-    return TrajectoryBufferSample(axes.shaped(steps, start < held))
+    env, place = _draw(key, held, envs, rows, span, period)
+    steps = _states.take(state.experience, env, (oldest + place) % length)
+    return TrajectoryBufferSample(axes.shaped(steps, place < held))
 
 
 _sample_on_device = jax.jit(_sample_plain, static_argnums=(0, 3, 4, 5, 6, 7))
@@ -183,8 +186,12 @@ _sample_on_device = jax.jit(_sample_plain, static_argnums=(0, 3, 4, 5, 6, 7))
 def _draw(
     key: Array, held: Array, envs: int, rows: int, span: int, period: int
 ) -> tuple[Array, Array]:
-    """For each row its ring, and how many steps after that ring's oldest its item starts."""
+    """For each step of a sample its ring, and how many steps of that ring are older."""
     starts = jnp.maximum(held - span, 0) // period + 1
     noise = Noise.of(key, (rows,))
     env = noise.below(envs) if envs > 1 else jnp.zeros(rows, jnp.int32)
-    return env, noise.below(starts) * period
+    start = noise.below(starts) * period
+    if span == 1:
+        return env, start
+    env, start = once(env, start)
+    return env[:, None], start[:, None] + jnp.arange(span, dtype=jnp.int32)[None]

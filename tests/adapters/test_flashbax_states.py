@@ -255,6 +255,16 @@ def test_experience_of_every_kind_of_leaf(span):
     assert_equal(state.experience, batch)
 
 
+def test_many_rings_hold_their_steps_by_time():
+    buffer = fbx.make_flat_buffer(256 * 3, 1, 64, add_batch_size=256)
+    state, steps = buffer.init(0), 10 * np.arange(256, dtype=np.int32)
+    for time in range(4):
+        state = buffer.add(state, steps + time)
+    assert_equal(state.experience, steps[:, None] + np.int32([[3, 1, 2]]))
+    first, second = buffer.sample(state, KEY).experience
+    assert set((first % 10).tolist()) == {1, 2} and (second == first + 1).all()
+
+
 @pytest.mark.slow
 def test_a_loop_that_picks_rows_of_experience_reads_only_those():
     buffer = fbx.make_trajectory_buffer(4, 1, 2, 1, 2, max_length_time_axis=10**4)

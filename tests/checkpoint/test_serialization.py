@@ -113,3 +113,13 @@ def test_what_the_third_releases_stateful_saved():
     replay.load(FIXTURES / "v3" / "stateful")
     _, expected = pickle.loads((FIXTURES / "v3" / "stateful.pickle").read_bytes())
     check_third_release(replay, expected[0])
+
+
+def test_flax_refuses_to_restore_steps_that_lay_in_another_order():
+    """Many rings keep their rows by time, unless the view is long. The shapes are the same."""
+    serialization = pytest.importorskip("flax.serialization")
+    by_ring, by_time = (
+        jxr.Buffer(1024, 256, view=jxr.Sequence(n, cross_episodes=True)).init(0.0) for n in (3, 2)
+    )
+    with pytest.raises(ValueError, match="by_time"):
+        serialization.from_bytes(by_time, serialization.to_bytes(by_ring))

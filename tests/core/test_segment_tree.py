@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support.pairs import first_quick
 
+import jaxreplay as jxr
 from jaxreplay._ops.segment_tree import WIDTH, SegmentTree
 
 pytestmark = pytest.mark.varies
@@ -51,3 +53,35 @@ def test_a_descent_never_enters_zero_mass(uniform):
     for span in edges[1:]:
         found, _ = find(tree, edges[:-1], span, jnp.full((tree.depth, 5), uniform))
         assert set(found.tolist()) <= set(leaf)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    first_quick(
+        [
+            {"delay": 37, "starts": jxr.Starts(3)},
+            {},
+            {"delay": 2, "storage": jxr.Compact(episode_length=10**4)},  # it lets steps go early
+        ]
+    ),
+)
+def test_a_block_of_steps_repairs_every_row_that_it_changes(parts):
+    """Only a few leaves of a block are followed up the tree. Rings begin and wrap inside rows."""
+    sampler = jxr.Prioritized(1.0, epsilon=0.0, normalize="buffer", initial="max_stored")
+    buffer, rng = jxr.Buffer(50 * 101, 50, sampler=sampler, **parts), np.random.default_rng(0)
+    state = buffer.init(jxr.Transition(0.0, 0, 0.0, 0.0, False, False))
+    for turn in range(12):
+        env = rng.permutation(50)[:7] if turn % 3 == 2 else None
+        shape = 70, 50 if env is None else 7
+        obs, ends = rng.random((2, *shape), np.float32), rng.random(shape) < 0.1
+        steps = jxr.Transition(obs[0], np.zeros(shape, np.int32), obs[0], obs[1], ends, ends)
+        where, priority = rng.random(shape) < rng.random((1, shape[1])), rng.integers(1, 99, shape)
+        state = buffer.extend(state, steps, where, priority=priority, env=env)
+        for tree, plain in zip(state.sampler, (np.sum, least, np.max), strict=False):
+            rows = np.asarray(tree.bottom).reshape(-1, WIDTH)
+            expected, nodes = np.apply_along_axis(plain, 1, rows), np.asarray(tree.inner)
+            assert np.array_equal(np.nan_to_num(nodes[: len(rows)], posinf=0), expected)
+
+
+def least(masses):
+    return min(masses[masses > 0], default=0.0)

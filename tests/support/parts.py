@@ -51,6 +51,7 @@ SETTINGS = {
     "one slot": jxr.Buffer(2, 2, sampler=PRIORITIZED, view=VIEWS["n_step"]),
     "one environment": jxr.Buffer(9, 1, sampler=STRICT, view=VIEWS["sequence"]),
     "many environments": jxr.Buffer(140, 70, view=VIEWS["n_step"]),
+    "many environments, stored by time": jxr.Buffer(512, 256, sampler=PRIORITIZED),
     "delay": jxr.Buffer(14, 2, view=VIEWS["n_step"], hindsight=hindsight(), delay=2),
     "delay, prioritized": jxr.Buffer(70, 2, sampler=STRICT, delay=3),
     "delay, prioritized, compact": jxr.Buffer(16, 2, sampler=STRICT, storage=COMPACT, delay=2),
