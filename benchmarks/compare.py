@@ -12,10 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from contenders import ours_from_python as python_loops
 from contenders import peer
 from contenders.ours import HINDSIGHT, agent, jaxreplay, stateful
 from contenders.plain_jax import bare_copies, bare_gather, cumsum
-from contenders.plain_numpy import numpy_goal_ranking, numpy_ring
+from contenders.plain_numpy import numpy_dqn, numpy_goal_ranking, numpy_ring
 from harness.agents import Agent
 from harness.timing import Run
 from harness.workload import ALPHA, BETA, EPISODE, GAMMA, Workload
@@ -30,11 +31,15 @@ def feeding(other: Callable[[Workload], Run], **parts: Any) -> dict[str, Any]:
     return contenders
 
 
-def guarded() -> dict[str, Any]:
-    contenders = BOTH | {COUNTER: lambda work: prioritized(replace(work, guard="counter"))}
-    if jax.default_backend() == "gpu":
-        contenders[NO_OPTION] = lambda work: prioritized(replace(work, has_option=False))
-    return contenders
+def learning(work: Workload, prioritized: bool) -> dict[str, Any]:
+    """A Python loop in each of its forms. Those with one sample draw all of a cycle's batches."""
+    forms = {
+        "ours, by Stateful": partial(python_loops.stateful, prioritized=prioritized),
+        "cpprb": peer("cpprb", "dqn", prioritized=prioritized),
+    } | ({} if prioritized else {"NumPy ring": numpy_dqn})
+    at_once = {f"{name}, one sample": partial(form, at_once=True) for name, form in forms.items()}
+    one_call = partial(python_loops.one_call, prioritized=prioritized)
+    return {"jaxreplay": one_call, **forms, **(at_once if work.draws > 1 else {})}
 
 
 def switched(**options: Any) -> dict[str, Any]:
@@ -42,8 +47,7 @@ def switched(**options: Any) -> dict[str, Any]:
     return {"jaxreplay": adapter(**options), "flashbax": flashbax(**options)}
 
 
-ON_HOST, COUNTER = "ours, in host memory", "ours, guarded by a counter"
-NO_OPTION = "ours, without the compiler option"
+ON_HOST, IN_COND = "ours, in host memory", "ours, in a cond"
 flashbax, cpprb = partial(peer, "flashbax", "flashbax"), partial(peer, "cpprb", "cpprb")
 adapter = partial(flashbax, module="jaxreplay.flashbax")
 PRIORITIZED = jxr.Prioritized(ALPHA, BETA)
@@ -62,6 +66,15 @@ FILLING = partial(Workload, 2**18, held=800)
 COMPACT = jxr.Compact(4, axis=-1)
 # These need scratch memory in proportion to the capacity. Any other JAX contender must not.
 COPYING = "flashbax, copying its tree", "cumsum over all priorities"
+queue = peer("brax", "queue")  # So does this. Once it is full, it rolls its array at each add.
+QUEUES = {"brax": queue, "brax, half full": lambda x: queue(replace(x, held=2**19))}
+
+SMALL = partial(Workload, envs=1, kind="small")
+UPDATES = {
+    "4 adds, 1 update of 32": SMALL(batch=32, adds=4),
+    "4 adds, 8 updates of 32": SMALL(batch=32, adds=4, draws=8, cycles=50),
+    "1 add, 20 updates of 256": SMALL(draws=20, cycles=10),
+}
 
 SWITCHED = "ours, by flashbax's interface"
 AGENT = {
@@ -76,6 +89,12 @@ def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
 
 
+def pixels(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, np.uint8)
+
+
+# Brax draws all the batches of a step at once.
+BRAX = Agent(2**20, 128, 64 * 512, cycles=5, obs=floats(27), floats=2, actions=8)
 AGENTS = {
     "Rainbow": Agent(10**6, 1024, 512, cycles=5, adds=4, draws=16, span=5, prioritized=True),
     "R2D2": Agent(
@@ -93,12 +112,19 @@ AGENTS = {
     "SAC": Agent(25_000, 1, 256, cycles=100, adds=1024, obs=floats(27), form="item"),
     "DQN, one environment": FLAT(10**5, 1, cycles=2000),
     "DQN, MinAtar frames": FLAT(10**5, 16, obs=floats(10, 10, 4)),
-    "DQN, Atari frames": FLAT(2**15, 8, cycles=50, obs=jax.ShapeDtypeStruct((84, 84, 4), np.uint8)),
-    "Whole episodes as items": Agent(5000, 1, 32, cycles=100, adds=8, obs=floats(54), item=(26,)),
+    "DQN, Atari frames": FLAT(2**15, 8, cycles=50, obs=pixels(84, 84, 4)),
+    "VDN": FLAT(20_000, 512, seeds=3, cycles=50, guard="cond", obs=floats(18), team=3),
+    "QMIX": Agent(5000, 8, 32, cycles=100, obs=floats(18), team=3, item=(26,)),
+    "FastTD3": Agent(2**19, 1024, 32768, cycles=2, draws=2, obs=floats(128), floats=2, actions=24),
+    "Brax's SAC": BRAX,
+    "Dreamer": Agent(
+        2**15, 16, 16, cycles=5, adds=2, obs=pixels(64, 64, 3), observations=1, floats=1, span=65
+    ),
 }
 ROWS: dict[str, tuple[Workload, dict[str, Any]]] = {
     **{name: (work, AGENT) for name, work in AGENTS.items()},
     "R2D2": (AGENTS["R2D2"], AGENT | {"bare copies": bare_copies}),
+    "Brax's SAC": (BRAX, AGENT | QUEUES),
     "Prioritized cycle": (
         Workload(),
         TREES
@@ -108,8 +134,12 @@ ROWS: dict[str, tuple[Workload, dict[str, Any]]] = {
     "Uniform cycle": (Workload(), UNIFORM | {SWITCHED: adapter(prioritized=False)}),
     "Prioritized, 8 seeds": (Workload(2**17, seeds=8, cycles=50), TREES),
     "Prioritized, 8 seeds, guarded by can_sample": (
-        Workload(2**17, seeds=8, cycles=50, guard="can_sample"),
-        guarded(),
+        Workload(2**17, seeds=8, cycles=50, guard="cond"),
+        {
+            "jaxreplay": lambda work: prioritized(replace(work, guard="where")),
+            "flashbax": flashbax(),
+            IN_COND: prioritized,
+        },
     ),
     "Prioritized, 64 seeds": (Workload(2**17, seeds=64, cycles=50), BOTH),
     "Prioritized, 1 env, batch 32": (Workload(envs=1, batch=32), TREES),
@@ -220,11 +250,20 @@ ROWS: dict[str, tuple[Workload, dict[str, Any]]] = {
         FRAMES(envs=8, learns=True),
         feeding(peer("cpprb", "cpprb_frames"), storage=COMPACT),
     ),
+    **{
+        f"A DQN from Python: {name}{', uniform' * (not prioritized)}": (
+            work,
+            learning(work, prioritized),
+        )
+        for prioritized in (True, False)
+        for name, work in UPDATES.items()
+    },
 }
 # The rows of the first table, each with the fastest peer that does the same work in the same way.
 MAIN = {
     **dict.fromkeys((*AGENTS, "Prioritized cycle", "Uniform cycle"), "flashbax"),
     **{row: "cpprb" for row in ROWS if row.startswith("To a learner:")},
+    **{f"A DQN from Python: {name}": "cpprb" for name in UPDATES},
 }
 Times = dict[str, Any]  # by contender: microseconds per cycle, `[repeats]`
 
@@ -242,10 +281,10 @@ def build(work: Workload, contenders: dict[str, Any], notes: set[str]) -> dict[s
 def refuse_copies(row: str, runs: dict[str, Run]) -> None:
     for name, run in runs.items():
         # On an accelerator, flashbax's tree counts duplicates in an array as long as its capacity.
-        # For a TPU, no option is known that keeps a guarded loop in place.
+        # For a TPU, no option is known that keeps a `cond` around an update in place.
         platform = jax.default_backend()
-        is_excused = name in ("flashbax", NO_OPTION) or (ROWS[row][0].guard and platform == "tpu")
-        expected = name in COPYING or (is_excused and platform != "cpu")
+        is_excused = name == "flashbax" or (name == IN_COND and platform == "tpu")
+        expected = name in COPYING or name in QUEUES or (is_excused and platform != "cpu")
         if run.copies and not expected:
             raise SystemExit(f'{name} copies its buffer in "{row}", so its time would mislead.')
 

@@ -1,6 +1,6 @@
 """Check JAX's first device against the CPU, time jaxreplay and its peers, and write a report.
 
-It needs only JAX and NumPy, and uses flashbax and cpprb if they are installed. It writes
+It needs only JAX and NumPy, and uses flashbax, cpprb and Brax if they are installed. It writes
 DIR/report.md, with the raw figures in DIR/report.json. It exits with 1 if a check failed, or if a
 job crashed or stalled. What only did not fit into the budget is named, and is no failure.
 """
@@ -30,8 +30,12 @@ ROWS = {  # of compare.py, the most important first, each with its peer
     "Uniform cycle": "flashbax",
     "To a learner: prioritized cycle": "cpprb",
     "Prioritized, 8 seeds, guarded by can_sample": "flashbax",
+    "FastTD3": "flashbax",
+    "Brax's SAC": "brax",
+    "Dreamer": "flashbax",
+    "QMIX": "flashbax",
     "Prioritized, 1,024 envs, batch 4,096": "flashbax",
-    "Uniform, 1,024 envs, batch 32,768": "flashbax",
+    "A DQN from Python: 4 adds, 8 updates of 32": "cpprb",
     "To a learner: Atari frames, 8 envs, batch 32": "cpprb",
     "Prioritized, 64 seeds": "flashbax",
     "Prioritized sequences of 80, batch 32": "flashbax",
@@ -153,7 +157,7 @@ def describe_rows(jobs: dict[str, Job]) -> Iterator[str]:
     yield (
         "Microseconds per cycle, as the median and quartiles. The ratio is that line's time over "
         "jaxreplay's. Peak memory is what a compiled loop holds on the device, with its buffer, "
-        "its inputs and its scratch memory. docs/benchmarks.md has the method.\n"
+        "its inputs and its scratch memory. docs/performance.md has the method.\n"
     )
     yield "| Work | Library | Time | Ratio | Compile | Peak memory |"
     yield "| --- | --- | --: | --: | --: | --: |"

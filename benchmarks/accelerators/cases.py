@@ -51,6 +51,13 @@ def update(buffer: jxr.Buffer, state: jxr.State, batch: jxr.Batch) -> tuple[jxr.
     return buffer.update_priorities(state, batch.index, errors), batch
 
 
+def when_ready(buffer: jxr.Buffer, state: jxr.State, batch: jxr.Batch) -> tuple[jxr.State, Any]:
+    """The manual's guard: only the learner lies in the `cond`."""
+    ready, weight = buffer.can_sample(state, 100), batch.weight
+    errors = jax.lax.cond(ready, lambda: batch.data.reward * weight, lambda: jnp.zeros_like(weight))
+    return buffer.update_priorities(state, batch.index, errors, jnp.full(len(weight), ready)), batch
+
+
 def by_position(buffer: jxr.Buffer, state: jxr.State, batch: jxr.Batch) -> tuple[jxr.State, Any]:
     _, ahead = buffer.extent(state, batch.index)
     window = batch.index[:, None].shift(jnp.minimum(ahead[:, None], jnp.arange(4)))
@@ -77,28 +84,14 @@ class Case:
     held: float | None = None  # bytes, at most
     learn: Callable[[jxr.Buffer, jxr.State, jxr.Batch], tuple[jxr.State, Any]] = update
     seeds: int | None = None  # under `vmap`
-    guarded: bool = False  # learning waits for `can_sample`, in a `cond`
-
-    def options(self, platform: str) -> dict[str, bool]:
-        """For the compiler. Without this one, a GPU copies whatever a `cond` writes to."""
-        is_needed = self.guarded and platform == "gpu"
-        return {"xla_gpu_copy_insertion_use_region_analysis": True} if is_needed else {}
 
     def programs(self, capacity: int) -> dict[str, tuple[Any, ...]]:
         """One cycle alone and many in a scan, each with the shapes of its arguments."""
         buffer = jxr.Buffer(capacity, self.envs, **self.parts)
 
-        def learn(state: jxr.State, key: jax.Array) -> tuple[jxr.State, Any]:
-            return self.learn(buffer, state, buffer.sample(state, key, self.batch))
-
-        def skip(state: jxr.State, key: jax.Array) -> tuple[jxr.State, Any]:
-            return state, jax.tree.map(jnp.zeros_like, jax.eval_shape(learn, state, key)[1])
-
         def cycle(state: jxr.State, step: jxr.Transition, key: jax.Array) -> tuple[jxr.State, Any]:
-            state = buffer.add(state, step)
-            if self.guarded:
-                return jax.lax.cond(buffer.can_sample(state), learn, skip, state, key)
-            return learn(state, key)
+            batch = buffer.sample(state := buffer.add(state, step), key, self.batch)
+            return self.learn(buffer, state, batch)
 
         def scan(state: jxr.State, step: jxr.Transition, keys: jax.Array) -> Any:
             def turn(carry: Any, key: jax.Array) -> tuple[Any, None]:
@@ -122,23 +115,23 @@ class Case:
 
 
 CASES = {
-    "uniform, 1 env": Case(VECTOR, envs=1, launches=12),
-    "uniform, 16 envs, discrete actions": Case(DISCRETE, launches=12),
-    "uniform, 1,024 envs": Case(VECTOR, envs=1024, launches=12),
-    "uniform, 4,096 envs": Case(VECTOR, envs=4096, launches=12),
-    "prioritized": Case(VECTOR, {"sampler": PRIORITIZED}, launches=35),
+    "uniform, 1 env": Case(VECTOR, envs=1, launches=11),
+    "uniform, 16 envs, discrete actions": Case(DISCRETE, launches=11),
+    "uniform, 1,024 envs": Case(VECTOR, envs=1024, launches=11),
+    "uniform, 4,096 envs": Case(VECTOR, envs=4096, launches=11),
+    "prioritized": Case(VECTOR, {"sampler": PRIORITIZED}, launches=25),
     "prioritized, 8 seeds of 2^18": Case(
-        VECTOR, {"sampler": PRIORITIZED}, capacity=2**18, seeds=8, launches=35
+        VECTOR, {"sampler": PRIORITIZED}, capacity=2**18, seeds=8, launches=25
     ),
     "the same with 3-step and three trees, guarded": Case(
-        VECTOR, {"sampler": THREE_TREES, "view": N_STEP}, capacity=2**18, seeds=8, guarded=True
+        VECTOR, {"sampler": THREE_TREES, "view": N_STEP}, capacity=2**18, seeds=8, learn=when_ready
     ),
     "10^6 Atari steps, prioritized, 3-step, compact": Case(
         image(84, 84, 4),
         {"sampler": PRIORITIZED, "view": N_STEP, "storage": jxr.Compact(4, axis=-1)},
         capacity=10**6,
         batch=32,
-        launches=60,
+        launches=45,
         held=8e9,
     ),
     "2^18 images of 64x64x3, without replacement": Case(

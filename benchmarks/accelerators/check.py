@@ -22,7 +22,7 @@ GROWTH = 2e6  # bytes of scratch that a fourfold capacity may add: its trees hav
 
 def measure(platform: str, target: Any, case: Case) -> dict[str, Any]:
     counts: dict[str, Any] = {"scratch": 0, "operations": [], "misses": []}
-    compile_it = functools.partial(compilers.compiled_for, target, case.options(platform))
+    compile_it = functools.partial(compilers.compiled_for, target)
     for name, (function, *shapes) in case.programs(case.capacity).items():
         compiled = compile_it(function, *shapes)
         memory: Any = compiled.memory_analysis()

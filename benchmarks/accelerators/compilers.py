@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from jaxreplay._ops import platform as platforms
 from jaxreplay._ops.copies import branches
 
 # These only name or regroup arrays, so nothing is launched for them.
@@ -33,6 +34,8 @@ def environment() -> dict[str, str]:
 
 
 def device(platform: str) -> Any:
+    """From now on, jaxreplay traces its code for accelerators, as if they were there."""
+    platforms.present = lambda: ("cpu", "cuda", "tpu")
     if platform == "gpu":
         card = Path(__file__).with_name("h100.txtpb").read_text()
         found = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x1")
@@ -43,13 +46,11 @@ def device(platform: str) -> Any:
     return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
 
 
-def compiled_for(
-    target: Any, options: dict[str, bool], function: Callable[..., Any], *shapes: Any
-) -> jax.stages.Compiled:
+def compiled_for(target: Any, function: Callable[..., Any], *shapes: Any) -> jax.stages.Compiled:
     """With the first argument donated."""
     place = jax.sharding.SingleDeviceSharding(target)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
-    return jax.jit(function, donate_argnums=0).lower(*shapes).compile(options)
+    return jax.jit(function, donate_argnums=0).lower(*shapes).compile()
 
 
 def operations(compiled: jax.stages.Compiled) -> int:

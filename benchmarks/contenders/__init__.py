@@ -11,9 +11,9 @@ _LIBRARIES = "cpprb", "tensordict", "torch", "torchrl"
 def peer(module: str, function: str, /, **options: Any) -> Callable[..., Any]:
     """A contender that is imported on use, as a machine may lack its library."""
 
-    def contender(*arguments: Any) -> Any:
+    def contender(*arguments: Any, **more: Any) -> Any:
         imported = importlib.import_module(f"contenders.{module}")
-        return getattr(imported, function)(*arguments, **options)
+        return getattr(imported, function)(*arguments, **options, **more)
 
     return contender
 

@@ -1,16 +1,17 @@
 """cpprb, called from Python with NumPy arrays."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
 import cpprb as library
 import jax
 import numpy as np
-from harness import pixels
+from harness import pixels, small_dqn
 from harness.pixels import PixelBuffer
-from harness.timing import interpreted, learner
-from harness.workload import ALPHA, BETA, EPISODE, THRESHOLD, blocks, rows
+from harness.timing import Run, interpreted, learner
+from harness.workload import ALPHA, BETA, EPISODE, THRESHOLD, Workload, blocks, rows
 
 import jaxreplay as jxr
 
@@ -50,6 +51,31 @@ def cpprb(work, prioritized=True):
                 buffer.sample(work.draws * work.batch)
 
     return interpreted(cycle, [list(map(_fields, steps)) for steps in work.turns()])
+
+
+def dqn(work: Workload, prioritized: bool, at_once: bool = False) -> Run:
+    """It gets each cycle's steps in one add, as one field, which is its fastest form."""
+    layout = {"row": {"shape": small_dqn.WIDTH}}
+    if prioritized:
+        buffer = library.PrioritizedReplayBuffer(work.capacity, layout, alpha=ALPHA)
+    else:
+        buffer = library.ReplayBuffer(work.capacity, layout)
+    for block in work.filling():
+        buffer.add(row=small_dqn.packed(block).reshape(-1, small_dqn.WIDTH))
+
+    def draw(shape: tuple[int, ...]) -> small_dqn.Drawn:
+        if not prioritized:
+            return buffer.sample(math.prod(shape))["row"].reshape(*shape, -1), None, None
+        batch = buffer.sample(math.prod(shape), beta=BETA)
+        return batch["row"].reshape(*shape, -1), batch["weights"].reshape(shape), batch["indexes"]
+
+    def update(index: Any, errors: jax.Array) -> None:
+        buffer.update_priorities(index, np.abs(np.asarray(errors)).ravel())
+
+    def add(steps: list[jxr.Transition]) -> None:
+        buffer.add(row=small_dqn.rows_of(steps)[:, 0])
+
+    return small_dqn.run_of(work, add, draw, update if prioritized else None, at_once)
 
 
 def cpprb_frames(work):

@@ -90,7 +90,8 @@ def _agent(fbx: ModuleType, work: Agent, path: dict[str, str]) -> Run:
         return Sample((sample, weight), steps["reward"], sample.indices, weight)
 
     state = jax.tree.map(jnp.array, buffer.init(work.example()))
-    return run_of(work, state, AgentCalls(add, sample, buffer.set_priorities if path else None))
+    update = buffer.set_priorities if path else None
+    return run_of(work, state, AgentCalls(add, sample, update, buffer.can_sample))
 
 
 def _variant(fbx, work, path, ordered, length, stored, glue):

@@ -65,7 +65,9 @@ def agent(work: Agent) -> Run:
         return Sample(batch, batch.data["reward"], batch.index, batch.weight)
 
     update = buffer.update_priorities if work.prioritized else None
-    return run_of(work, buffer.init(work.example()), AgentCalls(add, sample, update))
+    return run_of(
+        work, buffer.init(work.example()), AgentCalls(add, sample, update, buffer.can_sample)
+    )
 
 
 def stateful(work: Workload, sample: bool = True, on_host: bool = False, **parts: Any) -> Run:

@@ -47,7 +47,7 @@ def bare_copies(work: Agent) -> Run:
         return Sample(steps, steps["reward"])
 
     columns = jax.tree.map(lambda x: jnp.zeros((work.capacity, *x.shape), x.dtype), work.example())
-    return run_of(work, (columns, jnp.int32(0)), AgentCalls(add, sample, None))
+    return run_of(work, (columns, jnp.int32(0)), AgentCalls(add, sample))
 
 
 def cumsum(work: Workload) -> Run:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from harness import small_dqn
 from harness.timing import Run, interpreted
 from harness.workload import ALPHA, BETA, EPISODE, THRESHOLD, Workload
 
@@ -26,6 +27,22 @@ def numpy_ring(work: Workload) -> Run:
             add(step)
 
     return interpreted(cycle, work.turns())
+
+
+def numpy_dqn(work: Workload, at_once: bool = False) -> Run:
+    """Uniform replay as one array of rows."""
+    rng, head = np.random.default_rng(0), 0
+    ring = np.resize(small_dqn.packed(work.steps()), (work.capacity, small_dqn.WIDTH))
+
+    def add(steps: list[Any]) -> None:
+        nonlocal head
+        ring[head : head + len(steps)] = small_dqn.rows_of(steps)[:, 0]
+        head = (head + len(steps)) % len(ring)
+
+    def draw(shape: tuple[int, ...]) -> small_dqn.Drawn:
+        return ring.take(rng.integers(len(ring), size=shape), 0), None, None
+
+    return small_dqn.run_of(work, add, draw, None, at_once)
 
 
 def numpy_goal_ranking(work):

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.workload import GAMMA
 
-HIDDEN, ACTIONS = 128, 2
+ACTIONS = 2
 Layers = list[tuple[jax.Array, jax.Array]]
 
 
@@ -21,8 +21,8 @@ class Agent(NamedTuple):
     updates: jax.Array
 
 
-def init(inputs: int) -> Agent:
-    rng, sizes = np.random.default_rng(0), (inputs, HIDDEN, HIDDEN, ACTIONS)
+def init(inputs: int, hidden: int = 128) -> Agent:
+    rng, sizes = np.random.default_rng(0), (inputs, hidden, hidden, ACTIONS)
     layers = [
         (rng.standard_normal((m, n), np.float32) * m**-0.5, np.zeros(n, np.float32))
         for m, n in itertools.pairwise(sizes)

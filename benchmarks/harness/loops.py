@@ -24,7 +24,7 @@ class Calls(NamedTuple):
 
     add: Callable[[Any, Any], Any]
     sample: Callable[[Any, jax.Array], Drawn]
-    update: Callable[[Any, Any, jax.Array], Any]
+    update: Callable[..., Any]  # of a state, an index, errors and, for the guard "where", flags
     can_sample: Callable[[Any], jax.Array]
 
 
@@ -38,14 +38,17 @@ def loop(work: Workload, state: Any, calls: Calls) -> tuple[Any, Cycle]:
     def plain(state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
         return learn(calls.add(state, step), key)
 
-    def guarded(carry: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
+    def by_where(state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
+        drawn = calls.sample(state := calls.add(state, step), key)
+        ready, errors = calls.can_sample(state), drawn.errors * drawn.weight
+        return calls.update(state, drawn.index, errors, jnp.full(errors.shape, ready)), drawn.batch
+
+    def by_cond(state: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
         def skip(state: Any, key: jax.Array) -> tuple[Any, Any]:
             return state, jax.tree.map(jnp.zeros_like, jax.eval_shape(learn, state, key)[1])
 
-        state, turns = calls.add(carry[0], step), carry[1] + 1
-        ready = turns > 0 if work.guard == "counter" else calls.can_sample(state)
-        state, batch = jax.lax.cond(ready, learn, skip, state, key)
-        return (state, turns), batch
+        state = calls.add(state, step)
+        return jax.lax.cond(calls.can_sample(state), learn, skip, state, key)
 
     def training(carry: Any, step: Any, key: jax.Array) -> tuple[Any, Any]:
         (state, agent), (action_key, sample_key) = carry, jax.random.split(key)
@@ -56,4 +59,4 @@ def loop(work: Workload, state: Any, calls: Calls) -> tuple[Any, Cycle]:
 
     if work.trains:
         return (state, dqn_step.init(work.example().obs.size)), training
-    return ((state, jnp.int32(0)), guarded) if work.guard else (state, plain)
+    return state, {None: plain, "where": by_where, "cond": by_cond}[work.guard]

@@ -22,7 +22,8 @@ import jax
 
 from harness.device_checks import CHECKS
 
-PACKAGES = "jax", "jaxlib", "numpy", "flashbax", "cpprb"
+PACKAGES = "jax", "jaxlib", "numpy", "flashbax", "cpprb", "brax"
+FORMS = {"jaxreplay": "ours", "brax": "brax, "}  # how the names of a library's other forms begin
 REPEATS = 11
 
 
@@ -54,7 +55,7 @@ def checks() -> Iterator[dict[str, Any]]:
 def side(row: str, library: str) -> Iterator[dict[str, Any]]:
     """One library's contenders in a row. Each is reported before the next is built."""
     work, contenders = compare.ROWS[row]
-    others = [name for name in contenders if name.startswith("ours") and library == "jaxreplay"]
+    others = [name for name in contenders if name.startswith(FORMS.get(library, ()))]
     for name in library, *others:
         print(f"Filling and compiling: {name}", file=sys.stderr, flush=True)
         run = contenders[name](work)

@@ -67,7 +67,9 @@ def compiled(work: Workload, state: Any, cycle: Cycle, batch_bytes: int = 0) -> 
         steps = jax.tree.map(lambda x: jnp.stack([x] * work.seeds), steps)
         axes = seed_axes(scan, state, keys, steps) if work.guard else 0
         state = stacked(state, axes, work.seeds)
-        scan = jax.vmap(scan, (axes, 0, 0), (axes, 0))
+        # With time first, `scan` need not transpose all steps before it starts.
+        steps = jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
+        scan = jax.vmap(scan, (axes, 0, 1), (axes, 0))
     jax.clear_caches()  # so that no contender's compile time gains from tracing done before
     runs, start = itertools.count(), time.perf_counter()
     lowered = jax.jit(scan, donate_argnums=0).lower(state, keys, steps)
@@ -85,7 +87,8 @@ def compiled(work: Workload, state: Any, cycle: Cycle, batch_bytes: int = 0) -> 
     # Batches and new steps need scratch memory; the smallest part of a buffer has 4 bytes a step.
     memory: Any = program.memory_analysis()
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    rows = max(results, batch_bytes) + sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
+    added = sum(x.nbytes for x in jax.tree.leaves(steps)) // work.cycles
+    rows = max(results, batch_bytes * (work.seeds or 1)) + added
     allowed = 2 * work.capacity * (work.seeds or 1) + 4 * rows + 2**17
     peak = memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
     kernels = (program.as_text() or "").count(" fusion(")

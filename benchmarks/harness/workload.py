@@ -28,8 +28,7 @@ class Workload:
     draws: int = 1  # batches per cycle
     learns: bool = False  # from Python: each batch goes through `learner`
     trains: bool = False  # compiled: a DQN chooses the actions and learns from each batch
-    guard: str | None = None  # compiled: learning waits for "can_sample", or for a "counter"
-    has_option: bool = True  # a guarded loop gets the compiler option that it needs on a GPU
+    guard: str | None = None  # compiled: learning waits for `can_sample`, by "cond" or by "where"
     extras: int = 0  # more leaves, of 1 to 5 floats, integers or flags each
     held: int | None = None  # steps in the buffer when timing starts; by default it is full
 
@@ -39,7 +38,7 @@ class Workload:
 
     def compiler_options(self, platform: str) -> dict[str, bool] | None:
         """Without this option, a GPU copies whatever a `cond` writes to."""
-        is_needed = self.guard and self.has_option and platform == "gpu"
+        is_needed = self.guard == "cond" and platform == "gpu"
         return {"xla_gpu_copy_insertion_use_region_analysis": True} if is_needed else None
 
     def steps(self, count=None):

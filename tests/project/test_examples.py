@@ -88,6 +88,11 @@ def test_sharded_dqn_in_two_processes(tmp_path):
 
 
 @pytest.mark.exhaustive
+def test_dqn_in_one_call_for_each_step(run):
+    assert run("dqn_gymnasium", "--seeds 1 --epochs 10")[0] > 150  # random play lasts about 23
+
+
+@pytest.mark.exhaustive
 def test_blind_cliffwalk(run):
     assert run("blind_cliffwalk", "--states 8 --seeds 5")[0] > 2
 

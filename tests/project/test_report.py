@@ -172,7 +172,7 @@ def test_a_budget_must_be_positive(report, minutes, capsys):
 
 def test_a_choice_of_no_row_names_the_rows(report, capsys):
     with pytest.raises(SystemExit):
-        report.module.main(["--only", "Dreamer"])
+        report.module.main(["--only", "no such row"])
     assert "matches none of these rows: Prioritized cycle; " in capsys.readouterr().err
 
 
