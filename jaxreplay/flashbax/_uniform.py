@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import jaxreplay as jxr
 from jaxreplay._buffer.operation import engine_of
 from jaxreplay._buffer.reading import stored
-from jaxreplay._ops.arrays import once, take, zero_unless
-from jaxreplay._ops.noise import Noise
+from jaxreplay._ops.arrays import after, once, take, zero_unless
+from jaxreplay._ops.noise import Noise, scaled
 from jaxreplay._ring import checks
 from jaxreplay._ring.names import named_leaves
 from jaxreplay._ring.types import Array, PyTree
@@ -188,10 +188,8 @@ def _draw(
 ) -> tuple[Array, Array]:
     """For each step of a sample its ring, and how many steps of that ring are older."""
     starts = jnp.maximum(held - span, 0) // period + 1
-    noise = Noise.of(key, (rows,))
-    env = noise.below(envs) if envs > 1 else jnp.zeros(rows, jnp.int32)
-    start = noise.below(starts) * period
+    bits = after(Noise.of(key, (rows,)).bits(4 if envs > 1 else 2))  # all in one kernel
+    env, start = scaled(bits[0], bits[1], envs), scaled(bits[-2], bits[-1], starts) * period
     if span == 1:
         return env, start
-    env, start = once(env, start)
     return env[:, None], start[:, None] + jnp.arange(span, dtype=jnp.int32)[None]
