@@ -2,31 +2,23 @@ site_name: jaxreplay
 site_description: Experience replay for reinforcement learning in JAX
 theme: readthedocs
 nav:
-  - A first walk-through:
+  - Start here:
       - Getting started: index.md
+      - A Python loop: host.md
       - Choosing the parts: recipes.md
       - Episode boundaries: episodes.md
-      - A Python loop: host.md
   - How to:
       - Find why an agent does not learn: debugging.md
       - Load recorded data: recorded.md
-      - Prepare your own data: preparing.md
       - Hold pixels: storage.md
       - Run many actors: actors.md
       - Save and resume: checkpoints.md
-      - Keep a compiled loop fast: vmap.md
-      - Use many devices: sharding.md
+      - Use many seeds and devices: vmap.md
       - Draw in other ways: drawing.md
-      - Read histories and action chunks: chunks.md
-      - Rebuild a recent agent: agents.md
-      - Keep and rank steps: keeping.md
-      - Come from flashbax: flashbax.md
       - Come from another library: migrating.md
   - Reference:
       - API: api.md
       - Performance: performance.md
-      - All benchmarks: benchmarks.md
-      - GPUs and TPUs: accelerators.md
       - Examples and results: examples.md
       - Limits: limits.md
       - The checkpoint format: format.md

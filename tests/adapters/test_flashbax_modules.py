@@ -94,7 +94,7 @@ def test_the_manuals_command_changes_only_imports(tmp_path):
     }
     kept = ["import flashbax_tools as x", "# from flashbax import it", "flashbax.vault.Vault()"]
     (path := tmp_path / "agent.py").write_text("\n".join([*changed, *kept, ""]))
-    command = re.search(r"(?ms)^```sh\n(.*?)^```", (ROOT / "docs/flashbax.md").read_text())[1]
+    command = re.search(r"(?ms)^```sh\n(.*?)^```", (ROOT / "docs/migrating.md").read_text())[1]
     for _ in range(2):  # A second run changes nothing more.
         subprocess.run(command, shell=True, cwd=tmp_path, check=True)
         assert path.read_text().splitlines() == [*changed.values(), *kept]

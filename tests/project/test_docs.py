@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import jax
-import numpy as np
 import pytest
 from support.episodes import write_examples
 from support.paths import ROOT
@@ -30,11 +29,13 @@ pytestmark = pytest.mark.filterwarnings(
     [
         pytest.param(name, marks=() if name == "README.md" else pytest.mark.slow)
         for name, snippets in SNIPPETS.items()
-        if snippets and name != "preparing.md"  # it needs data, which test_preparing.py makes
+        if snippets
     ],
 )
 def test_snippets(page, tmp_path, monkeypatch):
-    if page == "vmap.md":  # it is about the compiler, so that must be set as for users
+    if page in ("vmap.md", "index.md"):  # about the compiler, or slow unless it optimizes
+        for name in "gymnax", "optax":
+            pytest.importorskip(name)
         subprocess.run([sys.executable, "-c", "\n".join(SNIPPETS[page])], check=True)
         return
     monkeypatch.chdir(tmp_path)
@@ -51,27 +52,17 @@ def test_snippets(page, tmp_path, monkeypatch):
                 if missing is None or missing.startswith("jax"):
                     raise
                 pytest.skip(f"{missing} is not installed")
-        if page == "agents.md" and jax.device_count() >= 4:
-            check_dreamer_on_a_sharded_buffer(variables["fresh_first"], variables["rollout"])
     variables.clear()
     gc.collect()  # or what a snippet left open would warn during a later test
 
 
-def check_dreamer_on_a_sharded_buffer(fresh_first, rollout):
-    """The first ring has lost a sequence, the second is used up, and the third is a step short."""
-    view = {
-        "steps": jxr.Select("obs", jxr.Sequence(65, cross_episodes=True)),
-        "first": jxr.Select("latent"),
-    }
-    plain = jxr.Buffer(400, 4, view=view, starts=jxr.Starts(length=65))
-    buffer = jxr.Sharded(plain, jax.sharding.Mesh(jax.devices()[:4], "data"))
-    added, taken = np.array([140, 70, 129, 100]), np.array([0, 1, 1, 0])
-    state = buffer.init(jax.tree.map(lambda x: x[0, 0], rollout))
-    state = buffer.extend(state, rollout, where=np.arange(140)[:, None] < added)
-    batch, taken = fresh_first(buffer, state, jax.random.key(0), added, taken, ring_length=100)
-    assert batch.data["steps"]["obs"][:2, 0].tolist() == [65, 3000]
-    assert taken.tolist() == [2, 1, 1, 1] and batch.mask["steps"].all()
-    assert batch.data["first"]["latent"].shape == (16, 8)
+@pytest.mark.slow
+def test_the_python_loop_resumes(tmp_path, monkeypatch):
+    pytest.importorskip("gymnasium")
+    monkeypatch.chdir(tmp_path)
+    for snippet in SNIPPETS["host.md"][0].replace("600", "300"), SNIPPETS["host.md"][0]:
+        exec(snippet, variables := {})
+    assert [len(x.reward) for x in variables["replay"].episodes()] == [200, 100, 200, 100]
 
 
 @pytest.mark.slow
