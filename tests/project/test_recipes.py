@@ -48,7 +48,7 @@ def run(name):
 
 def test_the_manual_points_to_every_recipe():
     manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
-    assert NAMES <= set(re.findall(r"(\w+)\.py`", manual))
+    assert set(re.findall(r"(\w+)\.py`", manual)) >= NAMES
 
 
 @pytest.mark.parametrize("name", sorted(NAMES - {"own_data", "turn_based", "dreamer"}))
