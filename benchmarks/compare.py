@@ -355,7 +355,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks rows")
     parser.add_argument("--repeats", type=int, default=21)
-    parser.add_argument("--plot", type=Path, default="benchmarks.png")
+    parser.add_argument("--plot", type=Path, default="benchmarks.png", help="the file for a plot")
     args = parser.parse_args()
     if not (rows := [row for row in ROWS if re.search(args.only, row)]):
         parser.error(f"--only {args.only!r} matches none of these rows: {'; '.join(ROWS)}.")
@@ -378,11 +378,12 @@ def main() -> None:
     print(f"{head} By flashbax's interface |\n{rule} --: |")
     for row in filter(MAIN.__contains__, rows):
         print(main_line(row, timed(row)), flush=True)
-    print(f"\n{head}\n{rule}")
+    lead = f"\n{head}\n{rule}\n"
     for row in rows:
         for line in other_lines(row, timed(row)):
-            print(line, flush=True)
-    print("", *sorted(notes), sep="\n")
+            print(lead + line, flush=True)
+            lead = ""
+    print("", *sorted(notes), f"The plot goes to {args.plot}.", sep="\n")
     plot(results, args.plot)
 
 

@@ -70,7 +70,7 @@ def boundaries(steps: Fingerprints, reads_across: bool) -> dict[str, str]:
         cause = "; or ".join(_CAUSES[name] for name in causes)
         found[UNCERTAIN if len(causes) > 1 else causes[0]] = (
             "Episodes keep ending with a next_obs equal to the following step's obs, so "
-            f"{cause}. jaxreplay.gymnasium.Collector gets this right."
+            f"{cause}. jaxreplay.gymnasium.Collector gets this right, if add gets its where too."
         )
     return found
 

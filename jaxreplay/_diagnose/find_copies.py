@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxreplay._ops.copies import Copy, copies, xla_name
+from jaxreplay._ops.copies import Copy, arrays_in, copies, xla_name
 from jaxreplay._ring.state import State
 from jaxreplay._ring.types import Array, PyTree
 
@@ -64,6 +64,12 @@ def find_copies(compiled: jax.stages.Compiled, state: PyTree) -> list[str]:
         size = leaf.size // shards
         arrays.setdefault((xla_name(leaf.dtype), size), {})[part] = size * leaf.dtype.itemsize
         last_axes |= {leaf.shape[-1], leaf.shape[-1] // shards}
+    if arrays and arrays.keys().isdisjoint(arrays_in(text)):
+        return [
+            "find_copies cannot tell what is copied, because the program holds none of this "
+            "state's large arrays. Under vmap, pass the whole stack of states. For one that is "
+            "made inside, pass its shapes, as from jax.eval_shape."
+        ]
     possible = (copy for copy in copies(text) if copy.last_axis in last_axes)
     # A copy in a loop is the one that costs, so it comes last and wins.
     found = {x[:2]: x for x in sorted(possible, key=lambda x: x[2:-1])}

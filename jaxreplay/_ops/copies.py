@@ -53,9 +53,9 @@ def copies(text: str) -> Iterator[Copy]:
                 held[result] = None
             if result in held or operation not in {"bitcast", *_MOVES} or " gather(" in work:
                 continue
-            sizes = {size for _, size in _arrays(kind)}
+            sizes = {size for _, size in arrays_in(kind)}
             operands = _NAME.findall(re.split(r"\)(?:, |$)", rest)[0])
-            sources = [(x, a) for x in operands if x in held for a in _arrays(types[x])]
+            sources = [(x, a) for x in operands if x in held for a in arrays_in(types[x])]
             sources = [(operand, array) for operand, array in sources if array[1] in sizes]
             for operand, array in sources:
                 held[result] = held[operand]
@@ -63,7 +63,7 @@ def copies(text: str) -> Iterator[Copy]:
                 if operation != "bitcast" and "S(1)" not in kind + types[operand]:
                     selects = " select(" in work and [x for _, x in sources].count(array) > 1
                     where = not entry, name in skipping
-                    yield Copy(*array, *where, selects, array in _arrays(taken), held[operand])
+                    yield Copy(*array, *where, selects, array in arrays_in(taken), held[operand])
 
 
 def branches(text: str) -> list[str]:
@@ -72,8 +72,9 @@ def branches(text: str) -> list[str]:
     return _NAME.findall(" ".join(lists))
 
 
-def _arrays(kind: str) -> list[tuple[str, int]]:
-    found = _ARRAY.findall(kind)
+def arrays_in(text: str) -> list[tuple[str, int]]:
+    """The dtype and size of each."""
+    found = _ARRAY.findall(text)
     return [(dtype, math.prod(map(int, filter(None, shape.split(","))))) for dtype, shape in found]
 
 

@@ -172,7 +172,8 @@ def positions(name: str, value: Array) -> Array:
 
 def rows(where: Array | None, shape: tuple[int, ...]) -> Array:
     if where is not None and where.shape != shape:
-        raise ValueError(f"where needs the index's shape, {shape}; got {where.shape}.")
+        fix = "To repeat one flag, pass jnp.full(index.shape, flag)."
+        raise ValueError(f"where needs the index's shape, {shape}; got {where.shape}. {fix}")
     return jnp.ones(shape, bool) if where is None else where.astype(bool)
 
 

@@ -104,7 +104,8 @@ class Batch(NamedTuple):
 class Stats(NamedTuple):
     """What `stats` returns: scalars for logging.
 
-    The three counts are kept exactly, in 64 bits, and reported as floats.
+    The three counts are kept exactly, in 64 bits, but reported as floats. Without x64, those
+    are rounded beyond 2**24, so do not resume a loop from them.
 
     Attributes:
         size: Steps held.

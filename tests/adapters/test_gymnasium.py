@@ -73,6 +73,13 @@ def test_vector_environments(name, mode):
     check(gym.vector.VectorWrapper(env), lambda: env.get_attr("seen"))
 
 
+def test_a_pair_that_was_not_unpacked():
+    env = gym.make("CartPole-v1")
+    replay = jxr.Stateful(jxr.Buffer(8), example_step(env))
+    with pytest.raises(ValueError, match=r"add\(\*collector.step"):
+        replay.add(Collector(env, seed=0).step(0))
+
+
 def test_a_native_vector_environment():
     collector = Collector(gym.make_vec("CartPole-v1", 4, "vector_entry_point"), seed=0)
     steps, where = jax.tree.map(

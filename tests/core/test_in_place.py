@@ -288,7 +288,9 @@ def test_other_causes_of_copies_are_named():
         return jax.lax.cond(go, lambda: buffer.add(state, 1.0), lambda: state)
 
     stack = jax.eval_shape(jax.vmap(buffer.init), np.zeros(2))
-    (sentence,) = jxr.find_copies(compiled(jax.vmap(maybe), stack, np.ones(2, bool)), stack)
+    program = compiled(jax.vmap(maybe), stack, np.ones(2, bool))
+    assert "pass the whole stack" in jxr.find_copies(program, state)[0]
+    (sentence,) = jxr.find_copies(program, stack)
     assert "lax.cond does under vmap" in sentence
 
     def made_inside(key):

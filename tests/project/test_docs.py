@@ -57,12 +57,29 @@ def test_snippets(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_python_loop_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("make", "envs", "lengths"),
+    [('make("Pendulum-v1")', 1, [100, 200]), ('make_vec("Pendulum-v1", 2)', 2, [99, 200])],
+)
+def test_the_python_loop_resumes(make, envs, lengths, tmp_path, monkeypatch):
     pytest.importorskip("gymnasium")
     monkeypatch.chdir(tmp_path)
-    for snippet in SNIPPETS["host.md"][0].replace("600", "300"), SNIPPETS["host.md"][0]:
+    whole = SNIPPETS["host.md"][0].replace('make("Pendulum-v1")', make)
+    for snippet in whole.replace("601", "301"), whole:
         exec(snippet, variables := {})
-    assert [len(x.reward) for x in variables["replay"].episodes()] == [200, 100, 200, 100]
+    episodes = list(variables["replay"].episodes())
+    assert sorted(len(x.reward) for x in episodes) == sorted(2 * envs * lengths)
+    assert len({x.obs[0].tobytes() for x in episodes}) == len(episodes)
+
+
+@pytest.mark.slow
+def test_one_call_for_a_single_environment(tmp_path, monkeypatch):
+    pytest.importorskip("gymnasium")
+    monkeypatch.chdir(tmp_path)
+    page = "".join(SNIPPETS["host.md"]).replace("601", "3").replace("num_envs=4", "")
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(page.replace("make_vec", "make"), variables := {})
+    assert variables["buffer"].size(variables["carry"][0]) == 100
 
 
 @pytest.mark.slow
