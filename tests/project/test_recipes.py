@@ -43,7 +43,7 @@ def run(name):
     """Returns the variables that the script leaves."""
     for package in NEEDS.get(name, ()):
         pytest.importorskip(package)
-    return runpy.run_path(FOLDER / f"{name}.py")
+    return runpy.run_path(str(FOLDER / f"{name}.py"))
 
 
 def test_the_manual_points_to_every_recipe():
