@@ -203,7 +203,8 @@ class Spec:
         return {keys_of(name): name for name in self.by_name}
 
     def _structure_fault(self, steps: PyTree) -> str:
-        if type(steps) is tuple and len(steps) == 2 and isinstance(steps[0], Transition):
+        is_pair = type(steps) is tuple and len(steps) == 2 and isinstance(steps[0], Transition)
+        if is_pair and isinstance(self.step, Transition):
             return "This is a pair of a step and its where. Write add(*collector.step(action))."
         expected, given = self.by_name, named_leaves(steps)
         faults = [f"{name} is missing" for name in expected if name not in given]

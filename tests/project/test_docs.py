@@ -33,9 +33,10 @@ pytestmark = pytest.mark.filterwarnings(
     ],
 )
 def test_snippets(page, tmp_path, monkeypatch):
+    if page == "index.md":
+        pytest.importorskip("gymnax")
+        pytest.importorskip("optax")
     if page in ("vmap.md", "index.md"):  # about the compiler, or slow unless it optimizes
-        for name in "gymnax", "optax":
-            pytest.importorskip(name)
         subprocess.run([sys.executable, "-c", "\n".join(SNIPPETS[page])], check=True)
         return
     monkeypatch.chdir(tmp_path)

@@ -121,12 +121,27 @@ def test_an_hdf5_file_is_added_as_it_is():
 def test_a_copy_drops_bad_episodes():
     truth = true_episodes()
     truth[1].reward[:] = 0
+    truth[4].obs[2] = np.nan
     old = jxr.Stateful(jxr.Buffer(sum(LENGTHS) - 4), rows(truth[0], 0), check=False)
     old.extend(rows(joined(truth), slice(-2)))  # it loses two steps, and its last episode is open
     old.save("run")
     old = jxr.Stateful.open("run")
-    new = jxr.Stateful.from_episodes((x for x in old.episodes() if x.reward.any()), old.buffer)
-    assert_holds(new, [rows(truth[0], slice(2, None)), *truth[2:-1], cut_off(truth[-1], -2)])
+    kept = (x for x in old.episodes() if x.reward.any() and np.isfinite(x.obs).all())
+    good = [rows(truth[0], slice(2, None)), *truth[2:4], *truth[5:-1], cut_off(truth[-1], -2)]
+    assert_holds(jxr.Stateful.from_episodes(kept, old.buffer), good)
+
+
+def test_a_copy_merges_checkpoints():
+    truth = true_episodes()
+    for path, envs, episodes in ("monday", None, truth[:5]), ("tuesday", 2, truth[5:]):
+        old = jxr.Stateful(jxr.Buffer(100, envs), rows(truth[0], 0), check=False)
+        old.add_episodes(episodes)
+        old.save(path)
+    both = (x for path in ("monday", "tuesday") for x in jxr.Stateful.open(path).episodes())
+    buffer = jxr.Buffer(10_000, 4, sampler=jxr.Prioritized(), view=jxr.NStep(3, 0.99))
+    replay = jxr.Stateful.from_episodes(both, buffer)
+    assert_same(*(sorted(x, key=lambda x: x.reward[0]) for x in (replay.episodes(), truth)))
+    assert set(replay.sample(256).index.env.tolist()) == {0, 1, 2, 3}
 
 
 def test_a_turn_based_game():
